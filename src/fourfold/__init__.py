@@ -1,0 +1,1 @@
+"""One engine for encoder, decoder, encoder-decoder and causal encoder-decoder transformers."""

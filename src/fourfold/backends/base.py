@@ -1,0 +1,40 @@
+"""What the engine asks of a backend."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fourfold.batch import Batch
+from fourfold.families import Adapter
+from fourfold.spec import Precision
+
+KVFormat = Literal["float32", "bfloat16"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    precision: Precision
+    kv: KVFormat
+    device: str
+    threads: int
+
+
+class Backend(Protocol):
+    """Runs one model's steps, for one caller at a time. Pages are numbered from 0, and the engine hands them out.
+
+    A page holds PAGE_TOKENS positions of every cache of one role (`ModelSpec.caches`): "own" when it is among the
+    `pages` of a decoding step, "source" when the "source" program wrote it.
+    """
+
+    step_tokens: int  # how many tokens make an efficient step. One sequence that cannot be split may exceed it
+    page_limit: int  # how many pages fit in memory
+
+    def run(self, program: str, batch: Batch, adapter: Adapter | None = None) -> NDArray[np.float32]:
+        """The head's output, [read tokens or sequences, width]; empty for "source". Valid until the next call."""
+
+    def reserve(self, pages: int) -> None:
+        """Make pages 0 to `pages` - 1 usable, keeping what they hold."""
+
+    def copy_page(self, source: int, target: int) -> None: ...

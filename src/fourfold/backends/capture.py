@@ -1,0 +1,59 @@
+"""Trace the PyTorch model into a plan, with its ops as the leaves."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fourfold.backends.plan import Plan, Step, Value, Weight, fuse, map_arguments
+from fourfold.batch import Batch, Rows, Span
+from fourfold.model import KVCache, Transformer, ops
+
+# Ops run on shapes alone while they are traced. This batch's three row counts differ, so a shape names the rows.
+_EXAMPLE = Batch([Span([0] * 3, read=range(2), source_length=3)])
+_ROWS: dict[int, Rows] = {3: "tokens", 2: "read", 1: "sequences"}
+
+
+def capture(model: Transformer, program: str) -> tuple[Plan, dict[str, Tensor]]:
+    """The fused plan of one of the model's programs, and the weights that it names."""
+    recorder, cache = _Recorder(model), KVCache()
+    for owner, keys in model.spec.caches("source").items():  # written by an earlier step, not by this one
+        k, v = (torch.empty(3, keys.heads, dim, device="meta") for dim in (keys.key_dim, keys.value_dim))
+        cache.write(owner, k, v, _EXAMPLE)
+    token = ops.interceptor.set(recorder.record)
+    try:
+        with torch.no_grad():
+            model(program, _EXAMPLE, cache)
+    finally:
+        ops.interceptor.reset(token)
+    used = {weight for step in recorder.steps for weight in step.uses(Weight)}
+    return fuse(recorder.steps), {item.name: tensor for tensor, item in recorder.known.items() if item in used}
+
+
+class _Recorder:
+    def __init__(self, model: Transformer) -> None:
+        self.steps: Plan = []
+        self.known: dict[Tensor, Value | Weight] = {
+            tensor: Weight(name, tuple(tensor.shape)) for name, tensor in model.named_parameters()
+        }
+
+    def record(self, op: Callable[..., Tensor | None], *args: Any, **kwargs: Any) -> Tensor | None:
+        call = inspect.signature(op).bind(*args, **kwargs)
+        call.apply_defaults()
+        given = {name: item for name, item in call.arguments.items() if name not in ("batch", "cache")}
+        step = Step(op.__name__, map_arguments(given, Tensor, self.known.__getitem__), None)
+        if "batch" not in call.arguments and not any(step.uses(Value)):
+            # An op of weights alone runs once, now, and its result is one more weight.
+            folded = op(*args, **kwargs)
+            assert folded is not None
+            name = f"{step.op}({', '.join(weight.name for weight in step.uses(Weight))})"
+            self.known[folded] = Weight(name, tuple(folded.shape))
+            return folded
+        result = op(**map_arguments(call.arguments, Tensor, lambda tensor: torch.empty(tensor.shape, device="meta")))
+        output = None
+        if result is not None:
+            output = self.known[result] = Value(len(self.steps), _ROWS[len(result)], result.shape[1])
+        self.steps.append(Step(step.op, step.arguments, output))
+        return result

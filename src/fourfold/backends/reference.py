@@ -1,0 +1,47 @@
+"""The model run as it is written, in plain PyTorch: slow, and what the other backends are tested against."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fourfold.backends.base import Settings
+from fourfold.backends.machine import page_limit
+from fourfold.batch import PAGE_TOKENS, Batch
+from fourfold.families import Adapter, Checkpoint
+from fourfold.model import KVCache, Transformer
+
+
+class ReferenceBackend:
+    step_tokens = 512
+
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        self.threads = settings.threads
+        self.model = Transformer.pretrained(checkpoint).to(settings.device, getattr(torch, settings.precision))
+        self.device = settings.device
+        self.adapter: Adapter | None = None
+        caches = checkpoint.spec.caches("own") | checkpoint.spec.caches("source")
+        dtype = getattr(torch, settings.kv)
+        self.cache = KVCache(caches, dtype, settings.device)
+        values = sum(keys.heads * (keys.key_dim + keys.value_dim) for keys in caches.values())
+        self.page_limit = page_limit(PAGE_TOKENS * values * dtype.itemsize)
+
+    @torch.no_grad()
+    def run(self, program: str, batch: Batch, adapter: Adapter | None = None) -> NDArray[np.float32]:
+        if adapter is not self.adapter:
+            self.model.adapt(adapter.updates(self.model.shapes()) if adapter else {})
+            self.model.to(self.device)
+            self.adapter = adapter
+        others = torch.get_num_threads()
+        torch.set_num_threads(self.threads)
+        try:
+            output = self.model(program, batch, self.cache)
+        finally:
+            torch.set_num_threads(others)
+            self.cache.unpaged.clear()
+        return np.empty((0, 0), np.float32) if output is None else output.float().cpu().numpy()
+
+    def reserve(self, pages: int) -> None:
+        self.cache.reserve(pages)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self.cache.copy_page(source, target)

@@ -1,0 +1,6 @@
+"""The one differentiable PyTorch model that every architecture and backend runs."""
+
+from fourfold.model.cache import KVCache
+from fourfold.model.transformer import Transformer
+
+__all__ = ["KVCache", "Transformer"]

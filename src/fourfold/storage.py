@@ -1,0 +1,132 @@
+"""The folder of things that are slow to make and safe to lose: compiled kernels, packed weights, parsed configs.
+
+Entries are named by a digest of everything they were made from, so a stale one is never found, only evicted.
+"""
+
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import BinaryIO
+
+import xxhash
+
+from fourfold.errors import Error
+
+LIMIT_BYTES = 40 * 2**30
+_ABANDONED_SECONDS = 24 * 3600  # a partial file this old belongs to a process that was killed
+_SETTLED_SECONDS = 0.05  # longer than the kernel's clock tick: a later write cannot keep the timestamp
+
+log = logging.getLogger("fourfold")
+
+
+def digest(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+
+def folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fourfold"
+    return Path(os.environ.get("FOURFOLD_CACHE") or default)
+
+
+@cache
+def code_digest(*parts: str) -> str:
+    """A digest of this package's source files and subpackages with those names."""
+    paths = [Path(__file__).parent / part for part in parts]
+    files = [file for path in paths for file in (sorted(path.rglob("*.py")) if path.is_dir() else [path])]
+    return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
+
+
+def file_digest(path: Path) -> str:
+    """A digest of the file's content, read again only when the file has been touched."""
+    stat = path.stat()
+    if stat.st_size < 2**20:
+        return _read_digest(path)
+    identity = (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    note = folder() / "digests" / digest(identity)
+    with suppress(OSError):
+        if len(known := note.read_bytes()) == 32 and known.isalnum():
+            return known.decode()
+    settled = time.time() - stat.st_ctime > _SETTLED_SECONDS
+    found = _read_digest(path)
+    if settled:
+        with suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(found)
+    return found
+
+
+def _read_digest(path: Path) -> str:
+    running = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            running.update(block)
+    return running.hexdigest()
+
+
+def cached(kind: str, key: str, write: Callable[[BinaryIO], object]) -> Path:
+    """The entry for `key`, made by `write` unless an undamaged one exists."""
+    for root in _roots():
+        with suppress(OSError):
+            # An entry is a folder that holds one file, named by its own digest.
+            for path in (root / kind / key).iterdir():
+                if file_digest(path) == path.name:
+                    with suppress(OSError):
+                        os.utime(path.parent)
+                    return path
+    return _create(kind, key, write)
+
+
+_fallback: list[tempfile.TemporaryDirectory[str]] = []
+
+
+def _roots() -> list[Path]:
+    return [folder(), *(Path(temporary.name) for temporary in _fallback)]
+
+
+def _writable(kind: str) -> Path:
+    with suppress(OSError):
+        (folder() / kind).mkdir(parents=True, exist_ok=True)
+        if os.access(folder() / kind, os.W_OK):
+            return folder() / kind
+    if not _fallback:
+        log.warning("Cannot write to %s, so every start is a first one. Set FOURFOLD_CACHE to move it.", folder())
+        _fallback.append(tempfile.TemporaryDirectory(prefix="fourfold-"))
+    (parent := Path(_fallback[0].name) / kind).mkdir(exist_ok=True)
+    return parent
+
+
+def _create(kind: str, key: str, write: Callable[[BinaryIO], object]) -> Path:
+    parent = _writable(kind)
+    partial = parent / f"{os.urandom(8).hex()}.partial"
+    try:
+        with partial.open("wb") as file:
+            write(file)
+        (parent / key).mkdir(exist_ok=True)
+        path = partial.replace(parent / key / _read_digest(partial))
+    except OSError as error:
+        raise Error(f"Cannot write to {parent}: {error}. Free some space, or set FOURFOLD_CACHE.") from error
+    finally:
+        partial.unlink(missing_ok=True)
+    with suppress(OSError):  # another process may be evicting too
+        _evict(parent, keep=path)
+    return path
+
+
+def _evict(parent: Path, keep: Path) -> None:
+    """Remove abandoned writes, then the least recently used entries past the limit."""
+    for partial in parent.glob("*.partial"):
+        if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
+            partial.unlink()
+    if keep.stat().st_size < 2**20:  # small entries cannot fill a disk, and are many to list
+        return
+    total = 0
+    for path in sorted(parent.glob("*/*"), key=lambda path: path.parent.stat().st_mtime, reverse=True):
+        total += path.stat().st_size
+        if total > LIMIT_BYTES and path != keep:
+            path.unlink()
+            path.parent.rmdir()
