@@ -2,7 +2,18 @@
 
 
 class Error(Exception):
-    """Something the caller can put right."""
+    """Something the caller can put right.
+
+    Where one item of a list is at fault, `index` is its place there and `reason` is the message without that place.
+    """
+
+    def __init__(self, reason: str, index: int | None = None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.index = index
+
+    def __str__(self) -> str:
+        return self.reason if self.index is None else f"Item {self.index}: {self.reason}"
 
 
 class CheckpointError(Error):

@@ -1,0 +1,388 @@
+"""`load`, and the model that users hold: a thin layer that checks arguments and calls the tasks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fourfold.backends import Settings, open_backend
+from fourfold.backends.base import KVFormat
+from fourfold.backends.machine import cores
+from fourfold.engine import Engine
+from fourfold.errors import Error, InputError
+from fourfold.families import Adapter, Checkpoint, open_checkpoint
+from fourfold.spec import Architecture, Precision
+from fourfold.tasks import arguments
+from fourfold.tasks.adapters import Adapters
+from fourfold.tasks.answer import answer
+from fourfold.tasks.arguments import Pair
+from fourfold.tasks.classify import HYPOTHESIS, classify, classify_zero_shot, rerank, rerank_scale
+from fourfold.tasks.devices import choose_device
+from fourfold.tasks.embed import embed
+from fourfold.tasks.fill import fill
+from fourfold.tasks.findings import Label, Ranked, Span
+from fourfold.tasks.reader import Reader
+from fourfold.tasks.tag import tag
+
+__all__ = ["Generation", "Label", "Model", "Ranked", "Score", "Span", "load"]
+
+T = TypeVar("T")
+Folder = str | os.PathLike[str]
+AdapterChoice = Folder | Literal[False] | None
+TokenIds = Sequence[int] | NDArray[np.integer]
+
+
+def load(
+    source: Folder,
+    *,
+    precision: str | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    backend: str = "native",
+    adapter: Folder | None = None,
+    kv: str | None = None,
+    replay: str = "exact",
+    prefix_cache: bool | Folder = True,
+    speculate: bool | str = False,
+) -> Model:
+    """Load a checkpoint by its Hugging Face name or from its folder.
+
+    Args:
+        precision: "float32", "bfloat16", "int8" or "int4". By default the checkpoint's own.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
+        threads: By default, the cores that this process may use.
+        backend: "native", or "reference" for plain PyTorch.
+        adapter: A LoRA folder in PEFT's layout, for every call that names no other.
+        kv: How keys and values are cached. By default "float32" at that precision, else "bfloat16".
+        replay: "exact" or "full", which give the same results. This release runs every layer on every token.
+        prefix_cache: Whether prompts may share cached prefixes, which changes no result. This release shares none.
+        speculate: Only False in this release.
+    """
+    _refuse_unavailable(kv, replay, prefix_cache, speculate)
+    arguments.choice("replay", replay, ("exact", "full"))
+    arguments.flag("prefix_cache", prefix_cache)
+    arguments.choice("backend", backend, ("native", "reference"))
+    asked_precision = None if precision is None else arguments.choice("precision", precision, get_args(Precision))
+    asked_kv = None if kv is None else arguments.choice("kv", kv, get_args(KVFormat))
+    if backend == "reference" and asked_precision in ("int8", "int4"):
+        raise InputError(f"The reference backend runs float32 and bfloat16. For {precision}, use the native one.")
+    threads = cores() if threads is None else arguments.count("threads", threads)
+    device = choose_device(device)
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise InputError(f"The source must be a Hugging Face name or a folder, not {arguments.describe(source)}.")
+
+    checkpoint = open_checkpoint(source if isinstance(source, str) else Path(source))
+    adapters = Adapters(checkpoint, default=adapter)
+    chosen = asked_precision or checkpoint.precision
+    settings = Settings(chosen, asked_kv or ("float32" if chosen == "float32" else "bfloat16"), device, threads)
+    return Model(Engine(checkpoint, open_backend(backend, checkpoint, settings)), settings, adapters)
+
+
+def _refuse_unavailable(kv: object, replay: object, prefix_cache: object, speculate: object) -> None:
+    for name, value, unavailable, instead in (
+        ("kv", kv, kv in ("fp8", "fp4"), "'bfloat16' or 'float32'"),
+        ("replay", replay, replay == "window", "'exact'"),
+        ("prefix_cache", prefix_cache, isinstance(prefix_cache, str | os.PathLike), "True or False"),
+        ("speculate", speculate, speculate is not False and speculate is not None, "False"),
+    ):
+        if unavailable:
+            raise InputError(f"{name}={value!r} is not available in this release. Use {instead}.")
+
+
+def _shaped(single: bool, task: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Run a task on a list, and answer in the form that the caller used: one result, or all."""
+    try:
+        results = task(*args, **options)
+    except Error as error:
+        if single:
+            error.index = None
+        raise
+    return results[0] if single else results
+
+
+class Model:
+    """A loaded checkpoint, from `fourfold.load`. Several threads may call it at once.
+
+    One input gives one result, and a list gives a list in the same order. Text longer than an encoder's limit is read
+    whole, in windows, unless `truncate=True`. Every task takes `adapter`: a LoRA folder for this call, or False to
+    run without the one given to `load`.
+    """
+
+    def __init__(self, engine: Engine, settings: Settings, adapters: Adapters) -> None:
+        self.engine = engine
+        self.settings = settings
+        self._adapters = adapters
+
+    def __repr__(self) -> str:
+        return f"<Model {self.checkpoint.source}: {self.architecture}, {self.precision} on {self.device}>"
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.engine.checkpoint
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.checkpoint.spec.architecture
+
+    @property
+    def precision(self) -> Precision:
+        return self.settings.precision
+
+    @property
+    def device(self) -> str:
+        return self.settings.device
+
+    @property
+    def threads(self) -> int:
+        return self.settings.threads
+
+    @property
+    def rerank_scale(self) -> Literal["logit", "probability"]:
+        """What the scores from `rerank` are, which the checkpoint decides."""
+        return rerank_scale(self.checkpoint)
+
+    def _reader(self, task: str, adapter: AdapterChoice, truncate: bool = False) -> Reader:
+        return Reader(self.engine, task, self._adapters.choose(adapter), arguments.flag("truncate", truncate))
+
+    def embed(
+        self,
+        texts: str | TokenIds | Iterable[str | TokenIds],
+        prompt: str | None = None,
+        *,
+        truncate: bool = False,
+        adapter: AdapterChoice = None,
+    ) -> NDArray[np.float32]:
+        """A vector [dim], or [n, dim] for a list, pooled as the checkpoint says and else by the mean.
+
+        `prompt` goes before each text. It is the name of one of the checkpoint's prompts or else the prompt itself,
+        such as "query: ", and "" turns the default one off. Token ids are read as they are, with nothing added.
+        """
+        items, single = arguments.strings_or_ids(texts)
+        return _shaped(single, embed, self._reader("embed", adapter, truncate), items, prompt)
+
+    @overload
+    def classify(  # type: ignore[overload-overlap]
+        self,
+        texts: str | Pair,
+        labels: Iterable[str] | None = None,
+        *,
+        hypothesis_template: str | None = None,
+        multi_label: bool | None = None,
+        truncate: bool = False,
+        adapter: AdapterChoice = None,
+    ) -> list[Label]: ...
+    @overload
+    def classify(
+        self,
+        texts: Iterable[str | Pair],
+        labels: Iterable[str] | None = None,
+        *,
+        hypothesis_template: str | None = None,
+        multi_label: bool | None = None,
+        truncate: bool = False,
+        adapter: AdapterChoice = None,
+    ) -> list[list[Label]]: ...
+    def classify(
+        self,
+        texts: str | Pair | Iterable[str | Pair],
+        labels: Iterable[str] | None = None,
+        *,
+        hypothesis_template: str | None = None,
+        multi_label: bool | None = None,
+        truncate: bool = False,
+        adapter: AdapterChoice = None,
+    ) -> list[Label] | list[list[Label]]:
+        """Every label with its probability, best first. A regression model's scores are its raw outputs.
+
+        A tuple of two texts is a pair. With `labels`, an entailment model chooses among labels that it was never
+        trained on, each put in place of the {} in `hypothesis_template` ("This example is {}."). `multi_label` scores
+        each label alone, so that the scores need not sum to 1; by default the checkpoint decides.
+        """
+        items, single = arguments.strings_or_pairs(texts)
+        reader = self._reader("classify", adapter, truncate)
+        multi_label = None if multi_label is None else arguments.flag("multi_label", multi_label)
+        if labels is not None:
+            template = HYPOTHESIS if hypothesis_template is None else hypothesis_template
+            return _shaped(single, classify_zero_shot, reader, items, labels, template, bool(multi_label))
+        if hypothesis_template is not None:
+            raise InputError("hypothesis_template is for zero-shot classification. Give labels with it.")
+        return _shaped(single, classify, reader, items, multi_label)
+
+    @overload
+    def fill(self, texts: str, top_k: int = 5, *, adapter: AdapterChoice = None) -> list[Label]: ...  # type: ignore[overload-overlap]
+    @overload
+    def fill(self, texts: Iterable[str], top_k: int = 5, *, adapter: AdapterChoice = None) -> list[list[Label]]: ...
+    def fill(
+        self, texts: str | Iterable[str], top_k: int = 5, *, adapter: AdapterChoice = None
+    ) -> list[Label] | list[list[Label]]:
+        """The likeliest tokens for the text's one mask token, with their probabilities."""
+        items, single = arguments.strings(texts)
+        return _shaped(single, fill, self._reader("fill", adapter), items, arguments.count("top_k", top_k))
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        top_k: int | None = None,
+        *,
+        truncate: bool = False,
+        adapter: AdapterChoice = None,
+    ) -> list[Ranked]:
+        """The documents by relevance, best first. `rerank_scale` says whether scores are logits or probabilities.
+
+        A long document gets the score of its best window.
+        """
+        items, _ = arguments.strings(documents, "The document")
+        top_k = None if top_k is None else arguments.count("top_k", top_k)
+        return rerank(self._reader("rerank", adapter, truncate), arguments.string(query, "The query"), items)[:top_k]
+
+    @overload
+    def tag(self, texts: str, *, adapter: AdapterChoice = None) -> list[Span]: ...  # type: ignore[overload-overlap]
+    @overload
+    def tag(self, texts: Iterable[str], *, adapter: AdapterChoice = None) -> list[list[Span]]: ...
+    def tag(self, texts: str | Iterable[str], *, adapter: AdapterChoice = None) -> list[Span] | list[list[Span]]:
+        """The entities in a text of any length, in order. A span is whole words, and its score is their mean."""
+        items, single = arguments.strings(texts)
+        return _shaped(single, tag, self._reader("tag", adapter), items)
+
+    @overload
+    def answer(  # type: ignore[overload-overlap]
+        self, question: str, context: str, top_k: int = 1, *, adapter: AdapterChoice = None, **options: Any
+    ) -> list[Span]: ...
+    @overload
+    def answer(
+        self,
+        question: str | Iterable[str],
+        context: str | Iterable[str],
+        top_k: int = 1,
+        *,
+        adapter: AdapterChoice = None,
+        **options: Any,
+    ) -> list[list[Span]]: ...
+    def answer(
+        self,
+        question: str | Iterable[str],
+        context: str | Iterable[str],
+        top_k: int = 1,
+        *,
+        adapter: AdapterChoice = None,
+        **options: Any,
+    ) -> list[Span] | list[list[Span]]:
+        """The likeliest answers in a context of any length, best first, with their probabilities.
+
+        Two lists are paired item by item, and one string goes with every item of a list. A model with a span head
+        points at its answer, of at most `max_tokens` (30). An encoder-decoder such as flan-t5 writes one, and takes the
+        options of `generate`.
+        """
+        questions, one_question = arguments.strings(question, "The question")
+        contexts, one_context = arguments.strings(context, "The context")
+        if not one_question and not one_context and len(questions) != len(contexts):
+            raise InputError(f"There are {len(questions)} questions and {len(contexts)} contexts. Give one for each.")
+        questions = questions * len(contexts) if one_question else questions
+        contexts = contexts * len(questions) if one_context else contexts
+        reader, top_k = self._reader("answer", adapter), arguments.count("top_k", top_k)
+        return _shaped(one_question and one_context, answer, reader, questions, contexts, top_k, **options)
+
+    @overload
+    def generate(self, prompts: str | TokenIds, *, adapter: AdapterChoice = None, **options: Any) -> Generation: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(
+        self, prompts: Iterable[str | TokenIds], *, adapter: AdapterChoice = None, **options: Any
+    ) -> list[Generation]: ...
+    def generate(
+        self, prompts: str | TokenIds | Iterable[str | TokenIds], *, adapter: AdapterChoice = None, **options: Any
+    ) -> Any:
+        """Continue a prompt, or with an encoder-decoder respond to it. The result holds the new tokens only.
+
+        The options are max_tokens, min_tokens, temperature (0 is greedy), top_k, top_p, min_p, seed, stop, n, beams,
+        length_penalty, early_stopping, repetition_penalty, no_repeat_ngram_size, logprobs and json_schema. Their
+        defaults are the checkpoint's. With `n` above 1, each prompt gives a list.
+        """
+        items, single = arguments.strings_or_ids(prompts)
+        return _shaped(single, generate, self.engine, items, adapter=self._adapters.choose(adapter), **options)
+
+    def stream(self, prompt: str | TokenIds, *, adapter: AdapterChoice = None, **options: Any) -> Iterator[str]:
+        """The text of `generate`, piece by piece as it is written. Closing the iterator stops the work."""
+        items, single = arguments.strings_or_ids(prompt)
+        if not single:
+            raise InputError(f"stream takes one prompt, not a list of {len(items)}. Use generate for several.")
+        return stream(self.engine, items[0], adapter=self._adapters.choose(adapter), **options)
+
+    def chat(self, messages: Sequence[Mapping[str, Any]], *, adapter: AdapterChoice = None, **options: Any) -> Generation:
+        """The assistant's next turn, after messages such as {"role": "user", "content": "Hello"}."""
+        return _shaped(True, chat, self.engine, [messages], adapter=self._adapters.choose(adapter), **options)
+
+    @overload
+    def translate(  # type: ignore[overload-overlap]
+        self,
+        texts: str,
+        source: str | None = None,
+        target: str | None = None,
+        *,
+        adapter: AdapterChoice = None,
+        **options: Any,
+    ) -> Generation: ...
+    @overload
+    def translate(
+        self,
+        texts: Iterable[str],
+        source: str | None = None,
+        target: str | None = None,
+        *,
+        adapter: AdapterChoice = None,
+        **options: Any,
+    ) -> list[Generation]: ...
+    def translate(
+        self,
+        texts: str | Iterable[str],
+        source: str | None = None,
+        target: str | None = None,
+        *,
+        adapter: AdapterChoice = None,
+        **options: Any,
+    ) -> Any:
+        """Translate between languages named by codes such as "en" and "fr", with the options of `generate`."""
+        items, single = arguments.strings(texts)
+        chosen = self._adapters.choose(adapter)
+        return _shaped(single, translate, self.engine, items, source=source, target=target, adapter=chosen, **options)
+
+    @overload
+    def summarize(self, texts: str, *, adapter: AdapterChoice = None, **options: Any) -> Generation: ...  # type: ignore[overload-overlap]
+    @overload
+    def summarize(self, texts: Iterable[str], *, adapter: AdapterChoice = None, **options: Any) -> list[Generation]: ...
+    def summarize(self, texts: str | Iterable[str], *, adapter: AdapterChoice = None, **options: Any) -> Any:
+        """Summarise, with the options of `generate`."""
+        items, single = arguments.strings(texts)
+        return _shaped(single, summarize, self.engine, items, adapter=self._adapters.choose(adapter), **options)
+
+    @overload
+    def score(self, texts: str | TokenIds, given: str | None = None, *, adapter: AdapterChoice = None) -> Score: ...  # type: ignore[overload-overlap]
+    @overload
+    def score(
+        self, texts: Iterable[str | TokenIds], given: str | Iterable[str] | None = None, *, adapter: AdapterChoice = None
+    ) -> list[Score]: ...
+    def score(
+        self,
+        texts: str | TokenIds | Iterable[str | TokenIds],
+        given: str | Iterable[str] | None = None,
+        *,
+        adapter: AdapterChoice = None,
+    ) -> Score | list[Score]:
+        """Each token's log-probability after those before it, and the perplexity.
+
+        `given` is read but not scored: a decoder's prefix or an encoder-decoder's source, one for all texts or one each.
+        """
+        items, single = arguments.strings_or_ids(texts)
+        return _shaped(single, score, self.engine, items, given=given, adapter=self._adapters.choose(adapter))
+
+    def logits(
+        self, token_ids: TokenIds, decoder_ids: TokenIds | None = None, *, adapter: AdapterChoice = None
+    ) -> NDArray[np.float32]:
+        """One sequence's logits, [positions, vocabulary]. `decoder_ids` includes the decoder's start token."""
+        raise NotImplementedError
