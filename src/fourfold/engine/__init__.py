@@ -1,0 +1,7 @@
+"""One scheduler for every architecture and task: batching, the paged KV cache, sampling and beams."""
+
+from fourfold.engine.core import Engine
+from fourfold.engine.inputs import Input
+from fourfold.engine.results import Generation, TokenLogprob
+
+__all__ = ["Engine", "Generation", "Input", "TokenLogprob"]
