@@ -1,0 +1,1 @@
+"""Times fourfold beside transformers and the fastest CPU engines. See README.md in this folder."""

@@ -1,0 +1,17 @@
+"""The prose that the benchmark reads."""
+
+import re
+from pydoc_data.topics import topics
+
+
+def builtin_prose() -> str:
+    """The plain paragraphs of the language reference that ships with Python, one a line."""
+    blocks = (block for topic in topics.values() for block in topic.split("\n\n"))
+    paragraphs = (" ".join(block.split()) for block in blocks if block[:1].isupper() and block.rstrip().endswith("."))
+    return "\n".join(dict.fromkeys(paragraphs))
+
+
+def split_sentences(text: str) -> list[str]:
+    """Sentences of 3 to 80 words. A line break ends one only after punctuation, so wrapped text works too."""
+    pieces = re.split(r"(?<=[.!?])[\"'’”]?\s+(?![a-z])|(?<=[:;])\n|\n\n", text)
+    return [" ".join(words) for words in map(str.split, pieces) if 3 <= len(words) <= 80]
