@@ -189,6 +189,11 @@ class ModelSpec:
     def stacks(self) -> dict[str, Stack]:
         return {name: stack for name, stack in (("encoder", self.encoder), ("decoder", self.decoder)) if stack}
 
+    @property
+    def programs(self) -> list[str]:
+        """The kinds of step: one for each head, and "source", which encodes a source into the decoder's memories."""
+        return [*(["source"] if self.architecture == "encoder-decoder" else []), *self.heads]
+
     def caches(self, role: Literal["own", "source"]) -> dict[str, Keys]:
         """The keys and values kept between steps, by owner: for a sequence's own tokens, or for its source's."""
         memories = {f"memories.{index}": memory.keys for index, memory in enumerate(self.memories)}

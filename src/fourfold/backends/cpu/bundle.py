@@ -1,0 +1,95 @@
+"""A model made ready for the kernels: its plans and packed weights in one file, which is memory-mapped.
+
+The file is arrays, each aligned to a cache line, then an index as JSON, then the index's length. Reading it needs
+no PyTorch. It is only a cache: its name covers the code that wrote it, so its layout may change freely.
+"""
+
+import json
+import mmap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fourfold import storage
+from fourfold.backends import plan
+from fourfold.backends.cpu.target import Target
+from fourfold.backends.plan import Plan, Step, Weight
+from fourfold.families import Adapter, Checkpoint
+from fourfold.spec import Precision
+
+Form = Literal["strips", "balance", "table", "floats", "edged"]
+
+
+@dataclass(frozen=True)
+class Array:
+    bytes: NDArray[np.uint8]
+    dtype: str  # for strips, their precision
+
+    @property
+    def address(self) -> int:
+        return self.bytes.ctypes.data
+
+
+def forms(step: Step) -> dict[str, Form]:
+    """The form in which each of a step's weights is stored, by the argument's name."""
+    special: dict[str, dict[str, Form]] = {
+        "linear": {"weight": "strips"},
+        "lookup": {"table": "table"},
+        "attend": {"distance_bias": "edged"},
+    }
+    names = [name for name, argument in step.arguments.items() if isinstance(argument, Weight)]
+    folded = ("bias",) if step.op == "linear" else ()
+    return {name: special.get(step.op, {}).get(name, "floats") for name in names if name not in folded}
+
+
+def array_name(step: Step, argument: str, form: Form) -> str:
+    name = f"{form} {step.arguments[argument].name}"
+    if form != "strips":
+        return name
+    bias = step.arguments["bias"]
+    return f"{name} {bias and bias.name} {step.arguments['scale']} {step.arguments.get('gated', False)}"
+
+
+class Bundle:
+    def __init__(self, path: Path, base: "Bundle | None" = None) -> None:
+        with path.open("rb") as file:
+            region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            region.madvise(mmap.MADV_HUGEPAGE)
+        index = json.loads(region[-8 - int.from_bytes(region[-8:], "little") : -8])
+        self._plans: dict[str, str] = index["plans"]
+        data = np.frombuffer(region, np.uint8)
+        self.arrays: dict[str, Array] = (base.arrays if base else {}) | {
+            name: Array(data[start:stop], dtype) for name, (start, stop, dtype) in index["arrays"].items()
+        }
+
+    def plan(self, program: str) -> Plan:
+        return plan.from_json(json.loads(self._plans[program]))
+
+    def array(self, step: Step, argument: str, form: Form | None = None) -> Array:
+        return self.arrays[array_name(step, argument, form or forms(step)[argument])]
+
+
+def open_bundle(
+    checkpoint: Checkpoint, precision: Precision, target: Target, adapter: tuple[Adapter, Bundle] | None = None
+) -> Bundle:
+    """With an adapter and the model's own bundle, the file holds only the adapter's plans and weights."""
+
+    def write(file: BinaryIO) -> None:
+        from fourfold.backends.cpu.bundling import write_bundle
+
+        write_bundle(file, checkpoint, precision, target, adapter)
+
+    code = storage.code_digest("spec.py", "model", *(f"backends/{name}" for name in _PACKING_SOURCES))
+    key = storage.digest(checkpoint.fingerprint, adapter and adapter[0].fingerprint, precision, target, code)
+    return Bundle(storage.cached("weights", key, write), adapter[1] if adapter else None)
+
+
+_PACKING_SOURCES = (
+    *("calibration.py", "calibration.txt", "capture.py", "plan.py"),
+    *("cpu/bundle.py", "cpu/bundling.py", "cpu/packing.py"),
+    *("cpu/kernels/dots.py", "cpu/kernels/inputs.py", "cpu/kernels/matmul.py"),
+)

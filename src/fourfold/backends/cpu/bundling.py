@@ -1,0 +1,93 @@
+"""Writes a bundle: captures the model's plans, calibrates, and packs each weight in the form its step needs."""
+
+import json
+import logging
+from collections.abc import Iterable
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fourfold.backends import plan
+from fourfold.backends.calibration import Channels, calibrate
+from fourfold.backends.capture import capture
+from fourfold.backends.cpu import packing
+from fourfold.backends.cpu.bundle import Bundle, array_name, forms
+from fourfold.backends.cpu.kernels.dots import dot_for
+from fourfold.backends.cpu.memory import SLACK
+from fourfold.backends.cpu.target import Target
+from fourfold.backends.plan import Step
+from fourfold.batch import PAGE_TOKENS
+from fourfold.families import Adapter, Checkpoint
+from fourfold.model import Transformer
+from fourfold.spec import Precision
+
+log = logging.getLogger("fourfold")
+
+
+@torch.no_grad()
+def write_bundle(
+    file: BinaryIO, checkpoint: Checkpoint, precision: Precision, target: Target, adapter: tuple[Adapter, Bundle] | None
+) -> None:
+    channels: dict[str, Channels] = {}
+    if adapter:
+        model = Transformer.unallocated(checkpoint.spec)
+        model.adapt(adapter[0].updates(model.shapes()))
+    else:
+        log.info("Packing %s as %s. Later runs reuse the result.", checkpoint.source, precision)
+        model = Transformer.pretrained(checkpoint)
+        if dot_for(precision, target).integer:
+            channels = calibrate(model, checkpoint)
+    writer, plans = _Writer(file, target, channels), {}
+    for program in checkpoint.spec.programs:
+        steps, weights = capture(model, program)
+        plans[program] = json.dumps(plan.to_json(steps))
+        for step in steps:  # in the order of use, so that prefetching runs on from one matrix into the next
+            for argument, form in forms(step).items():
+                name = array_name(step, argument, form)
+                if name in writer.arrays or (adapter and name in adapter[1].arrays):
+                    continue
+                tensor = weights[step.arguments[argument].name]
+                if form == "strips":
+                    writer.strips(step, weights, "float32" if adapter else _precision_of(step, precision))
+                elif form == "edged":
+                    writer.tensor(name, functional.pad(tensor.float(), (PAGE_TOKENS, PAGE_TOKENS), "replicate"))
+                else:
+                    narrow = form == "table" and tensor.dtype in (torch.float16, torch.bfloat16)
+                    writer.tensor(name, tensor if narrow else tensor.float())
+    index = json.dumps({"plans": plans, "arrays": writer.arrays}).encode()
+    file.write(bytes(SLACK) + index + len(index).to_bytes(8, "little"))
+
+
+def _precision_of(step: Step, precision: Precision) -> Precision:
+    """Heads feed the result directly, with nothing after them to absorb an error, so they are rounded less."""
+    name, (outputs, _) = step.arguments["weight"].name, step.arguments["weight"].shape
+    if name.startswith("heads.") and not name.startswith("heads.tokens") and outputs <= 64:
+        return "float32"
+    return "int8" if precision == "int4" and ".layers." not in name else precision
+
+
+class _Writer:
+    def __init__(self, file: BinaryIO, target: Target, channels: dict[str, Channels]) -> None:
+        self.file, self.target, self.channels = file, target, channels
+        self.arrays: dict[str, tuple[int, int, str]] = {}
+
+    def strips(self, step: Step, weights: dict[str, Tensor], precision: Precision) -> None:
+        given, dot, balanced = step.arguments, dot_for(precision, self.target), None
+        weight, bias = weights[given["weight"].name], given["bias"] and weights[given["bias"].name]
+        if dot.integer:
+            balanced = packing.balance(weight, self.channels.get(given["weight"].name))
+            self.tensor(array_name(step, "weight", "balance"), balanced)
+        strips = packing.strips(dot, weight, bias, given["scale"], given.get("gated", False), balanced)
+        self._write(array_name(step, "weight", "strips"), precision, strips)
+
+    def tensor(self, name: str, tensor: Tensor) -> None:
+        self._write(name, str(tensor.dtype).removeprefix("torch."), [tensor.contiguous().view(torch.uint8).numpy()])
+
+    def _write(self, name: str, dtype: str, parts: Iterable[Any]) -> None:
+        self.file.write(bytes(-self.file.tell() % 64))
+        start = self.file.tell()
+        for part in parts:
+            self.file.write(part)
+        self.arrays[name] = start, self.file.tell(), dtype

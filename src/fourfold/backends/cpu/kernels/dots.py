@@ -1,0 +1,187 @@
+"""Number formats for matrix products, and the register tile that they all share.
+
+A weight vector holds four bytes for each of its output columns: one float32, two bfloat16, four int8 or eight int4,
+for consecutive inputs. One step of a tile multiplies such vectors by those inputs of each row, spread over all lanes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+
+from fourfold.backends.cpu.language import (
+    F32,
+    I8,
+    I16,
+    I32,
+    Index,
+    Pointer,
+    Value,
+    Variable,
+    call,
+    constant,
+    current,
+    fma,
+    zeros,
+)
+from fourfold.backends.cpu.target import Target
+from fourfold.spec import Precision
+
+TILE_ROWS = 6
+
+# The sixteen values of an int4 weight: the least-squares levels for a normal variable, which rotated weights are.
+INT4_LEVELS = (-63, -48, -37, -29, -22, -15, -9, -3, 3, 9, 15, 22, 29, 37, 48, 63)
+
+
+class Dot:
+    """float32, and the shape of every format."""
+
+    depth = 1  # inputs in a step
+    parts = 1  # instructions that a step takes for each sum
+    sum_type: ir.Type = F32
+    integer = False
+
+    def __init__(self, target: Target) -> None:
+        self.target, self.lanes = target, target.lanes
+
+    @property
+    def input_bytes(self) -> int:
+        """Of one input."""
+        return 4 * self.parts // self.depth
+
+    def write_inputs(self, row: Pointer, offset: Index, x: Value) -> None:
+        (row.view(F32) + offset).store(x)
+
+    def weights(self, at: Pointer, part: int) -> Value:
+        return at.view(F32).load(self.lanes)
+
+    def inputs(self, at: Pointer) -> Value:
+        return at.view(self.sum_type).load(1).spread(self.lanes)
+
+    def accumulate(self, total: Value, inputs: Value, weights: Value) -> Value:
+        return fma(inputs, weights, total)
+
+    def sums(self, rows: int, columns: int) -> list[list[Variable]]:
+        return [[Variable(zeros(self.sum_type, self.lanes)) for _ in range(columns)] for _ in range(rows)]
+
+    def step(
+        self,
+        sums: Sequence[Sequence[Variable]],
+        rows: Sequence[Pointer],  # bytes: each row's inputs for this step
+        columns: Sequence[Pointer],  # bytes: each vector of weights for this step
+        accumulate: Callable[[Value, Value, Value], Value] | None = None,
+    ) -> None:
+        for part in range(self.parts):
+            weights = [self.weights(column, part) for column in columns]
+            for row, totals in zip(rows, sums, strict=True):
+                inputs = self.inputs(row + 4 * part)
+                for total, vector in zip(totals, weights, strict=True):
+                    total.set((accumulate or self.accumulate)(total, inputs, vector))
+
+
+class WidenedBFloat16(Dot):
+    """bfloat16 weights by float32 inputs, where no instruction multiplies bfloat16."""
+
+    depth = parts = 2
+
+    def weights(self, at: Pointer, part: int) -> Value:
+        pairs = at.view(I32).load(self.lanes)
+        return (pairs & -65536 if part else pairs << 16).view(F32)
+
+
+class _BFloat16Type(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, _BFloat16Type)
+
+    def __hash__(self) -> int:
+        return hash(_BFloat16Type)
+
+
+class BFloat16(Dot):
+    depth = 2
+
+    def write_inputs(self, row: Pointer, offset: Index, x: Value) -> None:
+        rounded = call("llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_BFloat16Type(), 16), x)
+        (row.view(I16) + offset).store(rounded)
+
+    def accumulate(self, total: Value, inputs: Value, weights: Value) -> Value:
+        pairs = (Value(current.builder.bitcast(v.raw, ir.VectorType(_BFloat16Type(), 32))) for v in (inputs, weights))
+        return call("llvm.x86.avx512bf16.dpbf16ps.512", ir.VectorType(F32, 16), total, *pairs)
+
+
+class Int8(Dot):
+    """Sums of byte products are exact, so their order is free.
+
+    AVX2 has no instruction for them. `vpmaddubsw` adds products in pairs and saturates at 16 bits, and widening its
+    result costs as much again. So there the operands are quantised to keep three promises:
+
+    - two weights that share a pair add up to at most `PAIR_LIMIT` in size, so that nothing saturates;
+    - the 16 weights that meet in one 16-bit lane during `RUN` steps have a length of at most `WEIGHT_LENGTH`;
+    - so do their inputs, with `INPUT_LENGTH`.
+
+    By Cauchy-Schwarz the sum of such a run fits 16 bits, so it is widened once in eight steps and is still exact.
+    """
+
+    depth = 4
+    sum_type = I32
+    integer = True
+    RUN, PAIR_LIMIT, WEIGHT_LENGTH, INPUT_LENGTH = 8, 128, 168, 195
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.narrow = target.int8 == "vpmaddubsw"
+        self.input_zero = 128 if target.machine == "x86_64" else 0  # x86 takes its inputs unsigned
+
+    def weights(self, at: Pointer, part: int) -> Value:
+        return at.load(4 * self.lanes)
+
+    def inputs(self, at: Pointer) -> Value:
+        return super().inputs(at).view(I8)
+
+    def accumulate(self, total: Value, inputs: Value, weights: Value) -> Value:
+        kind = ir.VectorType(I32, self.lanes)
+        match self.target.int8:
+            case "vpdpbusd":
+                return call(f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", kind, total, inputs, weights)
+            case "sdot":
+                return call("llvm.aarch64.neon.sdot.v4i32.v16i8", kind, total, inputs, weights)
+            case "vpmaddubsw":
+                return total + self.widen(self.pair_products(inputs, weights))
+        products = (inputs.to(I16, signed=not self.input_zero) * weights.to(I16)).to(I32)
+        for first in range(4):
+            total = total + products.shuffle(range(first, products.lanes, 4))
+        return total
+
+    def pair_products(self, inputs: Value, weights: Value) -> Value:
+        return call("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), inputs, weights)
+
+    def accumulate_narrow(self, total: Value, inputs: Value, weights: Value) -> Value:
+        # As assembly: left free, LLVM regroups the sums and spills them, since all sixteen registers are in use.
+        kind, builder = ir.VectorType(I16, 16), current.builder
+        signature = ir.FunctionType(ir.LiteralStructType([kind, kind]), [kind, inputs.raw.type, weights.raw.type])
+        text = "vpmaddubsw $4, $3, $1\nvpaddw $1, $0, $0"
+        both = builder.asm(signature, text, "=x,=&x,0,x,x", [total.raw, inputs.raw, weights.raw], side_effect=True)
+        return Value(builder.extract_value(both, 0))
+
+    def widen(self, pairs: Value) -> Value:
+        return call("llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), pairs, constant(I16, [1] * 16))
+
+
+class Int4(Int8):
+    """Each half of a byte picks one of INT4_LEVELS, and the product goes on as int8."""
+
+    depth, parts = 8, 2
+
+    def weights(self, at: Pointer, part: int) -> Value:
+        both = at.load(4 * self.lanes)
+        codes = ((both.view(I16) >> 4).view(I8) if part else both) & 15
+        name = {4: "aarch64.neon.tbl1.v16i8", 8: "x86.avx2.pshuf.b", 16: "x86.avx512.pshuf.b.512"}[self.lanes]
+        return call(f"llvm.{name}", codes.raw.type, constant(I8, INT4_LEVELS * (self.lanes // 4)), codes)
+
+
+def dot_for(precision: Precision, target: Target) -> Dot:
+    bfloat16 = BFloat16 if target.bfloat16 else WidenedBFloat16
+    return {"float32": Dot, "bfloat16": bfloat16, "int8": Int8, "int4": Int4}[precision](target)

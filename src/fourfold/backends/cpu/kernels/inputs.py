@@ -1,0 +1,111 @@
+"""The first half of a linear op: normalise each row and put it in the form that the tiles multiply."""
+
+from fourfold.backends.cpu.kernels.dots import Int8, dot_for
+from fourfold.backends.cpu.kernels.functions import ROUNDER
+from fourfold.backends.cpu.kernels.rowwise import normalize_run
+from fourfold.backends.cpu.kernels.step import Float, Floats, Matrix, Table, Thread, given, kernel
+from fourfold.backends.cpu.language import (
+    F32,
+    I8,
+    I32,
+    Pointer,
+    Value,
+    Variable,
+    constant,
+    current,
+    fma,
+    intrinsic,
+    loop,
+    maximum,
+    round_up,
+    select,
+    when,
+    zeros,
+)
+from fourfold.spec import Precision
+
+BLOCK = 64  # inputs are padded to whole blocks, and integer formats rotate each block by a Hadamard matrix
+HEADER = 64  # bytes before a row's inputs. The first four are its scale
+
+
+@kernel
+def prepare(
+    thread: Thread,
+    rows: Table,
+    width: Value,
+    x: Matrix,
+    norm_weight: Floats,
+    norm_bias: Floats,
+    centred: Value,
+    eps: Float,
+    offset: Float,
+    balance: Floats,  # integer formats: a factor for each channel, then a term to add
+    out: Matrix,
+    *,
+    precision: Precision,
+) -> None:
+    dot, padded = dot_for(precision, current.target), round_up(width, BLOCK)
+    normalised, rotated = thread.scratch.view(F32), thread.scratch.view(F32) + padded
+    for row in thread.share_rows(rows.count, width):
+        source = Variable(x[row].address)
+        with when(given(norm_weight)):
+            normalize_run(x[row], normalised, width, norm_weight, norm_bias, centred, eps, offset)
+            source.set(normalised.address)
+        with when(width < padded):
+            for column in loop(0, padded, dot.lanes):
+                inside = constant(I32, range(dot.lanes)) < (width - column).to(I32)
+                (normalised + column).store(select(inside, (Pointer(source, F32) + column).load(dot.lanes), 0.0))
+            source.set(normalised.address)
+        values, inputs = Pointer(source, F32), out[row].view(I8) + HEADER
+        if isinstance(dot, Int8):
+            _rotate(values, balance, padded, rotated)
+            out[row][0] = _quantise(dot, rotated, padded, inputs)
+        else:
+            for column in loop(0, padded, dot.lanes):
+                dot.write_inputs(inputs, column, (values + column).load(dot.lanes))
+
+
+def _rotate(x: Pointer, balance: Pointer, width: Value, out: Pointer) -> None:
+    """Balance the channels and rotate each block. The blocks' vectors are dealt out in turn, so that a block
+    with an outlier is spread along the row."""
+    lanes = current.target.lanes
+    for start in loop(0, width, BLOCK):
+        block = []
+        for column in range(0, BLOCK, lanes):
+            vector, factor, term = ((at + start + column).load(lanes) for at in (x, balance, balance + width))
+            vector = fma(vector, factor, term)
+            for span in (1 << bit for bit in range(lanes.bit_length() - 1)):
+                signs = constant(F32, [-1.0 if lane & span else 1.0 for lane in range(lanes)])
+                vector = fma(vector, signs, vector.shuffle(lane ^ span for lane in range(lanes)))
+            block.append(vector)
+        for span in (1 << bit for bit in range(len(block).bit_length() - 1)):
+            block = [block[i ^ span] - own if i & span else own + block[i ^ span] for i, own in enumerate(block)]
+        for index, vector in enumerate(block):
+            (out + (index * width + start) // (BLOCK // lanes)).store(vector)
+
+
+def _quantise(dot: Int8, x: Pointer, width: Value, out: Pointer) -> Value:
+    """Write the row as bytes, and return what one unit of them is worth."""
+    run, lanes = dot.RUN * 4, dot.lanes
+    largest, longest, poison = (Variable(zeros(F32, lanes)) for _ in range(3))
+    for start in loop(0, width, run):
+        parts = [(x + start + column).load(lanes) for column in range(0, run, lanes)]
+        poison += parts[0] * 0.0  # the maxima pass over a NaN, which the scale must not
+        sizes = [abs(part) for part in parts]
+        while len(sizes) > 1:
+            sizes = [maximum(a, b) for a, b in zip(sizes[::2], sizes[1::2], strict=True)]
+        largest.set(maximum(sizes[0], largest))
+        if dot.narrow:
+            squares = parts[0] * parts[0]
+            for part in parts[1:]:
+                squares = fma(part, part, squares)
+            for span in (4, 1):  # of each four inputs, the first two share a 16-bit lane, and so do the last two
+                squares = squares + squares.shuffle(lane ^ span for lane in range(lanes))
+            longest.set(maximum(squares, longest))
+    unit = maximum(largest.reduce(maximum) / 127, 1e-30)
+    if dot.narrow:  # rounding moves each of 16 inputs by up to a half, so their length by up to 2
+        unit = maximum(intrinsic("sqrt", longest.reduce(maximum)) / (dot.INPUT_LENGTH - 2.01), unit)
+    inverse = 1.0 / unit
+    for start in loop(0, width, run):
+        (out + start).store(fma((x + start).load(run), inverse, ROUNDER + dot.input_zero).view(I32).to(I8))
+    return unit + poison.sum()

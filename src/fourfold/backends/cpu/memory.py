@@ -1,0 +1,23 @@
+"""Memory for kernels: zeroed, aligned, and costing nothing until it is touched."""
+
+import mmap
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fourfold.errors import Error
+
+SLACK = 512  # bytes past the end of every buffer, which a kernel may read but ignores
+
+
+def allocate(size: int) -> NDArray[np.uint8]:
+    try:
+        region = mmap.mmap(-1, size + SLACK, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise Error(
+            f"Cannot allocate {size / 2**30:.1f} GiB: {error}. Use shorter input or a smaller model."
+        ) from error
+    with suppress(AttributeError, OSError):  # Linux only
+        region.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(region, np.uint8, size)

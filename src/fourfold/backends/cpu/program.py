@@ -1,0 +1,130 @@
+"""A lowered plan bound to memory: a buffer for each value, and the table of steps that the team walks."""
+
+import struct
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fourfold.backends.cpu import compiler
+from fourfold.backends.cpu.kernels.step import STEP_WORDS
+from fourfold.backends.cpu.language import round_up
+from fourfold.backends.cpu.lowering import Call, Fallback, Lowering, PassingPages, Pointers, View
+from fourfold.backends.cpu.memory import SLACK, allocate
+from fourfold.backends.cpu.team import MAX_STEPS, Team
+from fourfold.backends.plan import Value, Weight, map_arguments
+from fourfold.batch import PAGE_TOKENS, Batch, Rows
+
+_LEAST_ROWS = 256
+_SLICE_WORK = 1 << 35  # multiplications between returns to Python, where Ctrl-C is noticed: a fraction of a second
+
+
+def _stride(value: Value) -> int:
+    """Kernels write whole strips. One more line keeps rows from falling on the same cache sets."""
+    return round_up(value.width, 64) + 16
+
+
+def _views(call: Call | Fallback) -> Iterator[View]:
+    for item in call.views.values() if isinstance(call, Fallback) else call.arguments:
+        yield from item.views if isinstance(item, Pointers) else [item] if isinstance(item, View) else []
+
+
+class Program:
+    def __init__(self, lowering: Lowering, team: Team) -> None:
+        self.lowering, self.team, self.calls = lowering, team, lowering.calls
+        self.times: NDArray[np.int64] | None = None  # set it to have the clock noted after each call
+        self._capacity: dict[Rows, int] = {"tokens": 0, "read": 0, "sequences": 0}
+        self._work = sum(call.work for call in self.calls if isinstance(call, Call))
+        self._fallbacks = [index for index, call in enumerate(self.calls) if isinstance(call, Fallback)]
+
+    def run(self, batch: Batch, pages: int) -> NDArray[np.float32]:
+        rows: dict[Rows, int] = {"tokens": len(batch.tokens), "read": len(batch.read), "sequences": len(batch.spans)}
+        capacity = self._capacity
+        if (
+            rows["tokens"] > capacity["tokens"]
+            or rows["read"] > capacity["read"]
+            or rows["sequences"] > capacity["sequences"]
+        ):
+            self._bind({name: max(_LEAST_ROWS, capacity[name], 1 << (n - 1).bit_length()) for name, n in rows.items()})
+        tables = self.lowering.tables.fill(batch)
+        slice_steps = min(MAX_STEPS, len(self.calls) * _SLICE_WORK // (rows["tokens"] * self._work + 1) + 1)
+        start = 0
+        for stop in (*self._fallbacks, len(self.calls)):
+            for first in range(start, stop, slice_steps):
+                steps, count = self._steps_address + first * STEP_WORDS * 8, min(slice_steps, stop - first)
+                times = 0 if self.times is None else self.times.ctypes.data + 8 * first
+                self.team.run(steps, count, tables.buffer_info()[0], pages, self.lowering.scratch_bytes, times)
+            if stop < len(self.calls):
+                self._run_in_pytorch(self.calls[stop], batch, rows)
+            start = stop + 1
+        return self._result[: rows[self._result_rows]]
+
+    def _bind(self, capacity: dict[Rows, int]) -> None:
+        """Give each value a buffer, reusing those of values that no later call reads."""
+        self._capacity = dict.fromkeys(capacity, 0)  # so that an interruption leaves nothing half bound
+        result, target = self.lowering.result, self.lowering.target
+        last_use = {view.value: index for index, call in enumerate(self.calls) for view in _views(call)}
+        free: dict[int, list[int]] = defaultdict(list)
+        self._offsets: dict[Value, int] = {}
+        passing_pages = capacity["tokens"] // PAGE_TOKENS + capacity["sequences"]
+        end = passing_pages * self.lowering.passing_page_bytes
+        for index, call in enumerate(self.calls):
+            sizes = {view.value: 4 * capacity[view.value.rows] * _stride(view.value) + SLACK for view in _views(call)}
+            for value, size in sizes.items():
+                if value not in self._offsets:
+                    self._offsets[value], end = (free[size].pop(), end) if free[size] else (end, end + size)
+            for value, size in sizes.items():
+                if last_use[value] == index:
+                    free[size].append(self._offsets[value])
+        self._memory, self._pointers = allocate(end), []
+        self._base, self._steps = self._memory.ctypes.data, np.zeros((len(self.calls), STEP_WORDS), np.int64)
+        for words, call in zip(self._steps, self.calls, strict=True):
+            if isinstance(call, Call):
+                arguments = [word for argument in call.arguments for word in self._words(argument)]
+                words[: 1 + len(arguments)] = compiler.address(call.kernel, target, **call.options), *arguments
+        self._steps_address = self._steps.ctypes.data
+        self._result_rows: Rows = result.value.rows if result else "tokens"
+        self._result = np.empty((0, 0), np.float32)
+        if result:
+            self._result = self._array(result, result.value.width, capacity[self._result_rows])
+        self._capacity = capacity
+
+    def _words(self, argument: Any) -> tuple[int, ...]:
+        match argument:
+            case int():
+                return (argument,)
+            case View(value, start):
+                return self._base + self._offsets[value] + 4 * start, _stride(value)
+            case float():
+                return struct.unpack("i", struct.pack("f", argument))
+            case Pointers(views):
+                self._pointers.append(np.array([self._words(view) for view in views], np.int64))
+                return (self._pointers[-1].ctypes.data,)
+            case PassingPages():
+                return (self._base,)
+        return argument
+
+    def _array(self, view: View, width: int, rows: int) -> NDArray[np.float32]:
+        whole = np.ndarray((rows, _stride(view.value)), np.float32, self._memory, self._offsets[view.value])
+        return whole[:, view.start : view.start + width]
+
+    def _run_in_pytorch(self, call: Any, batch: Batch, rows: dict[Rows, int]) -> None:
+        import inspect
+
+        import torch
+
+        from fourfold.model.ops import OPS
+
+        def tensor(item: Value | Weight) -> torch.Tensor:
+            if isinstance(item, Value):
+                return torch.from_numpy(self._array(call.views[item], item.width, rows[item.rows]))
+            return torch.tensor(self.lowering.bundle.arrays[f"floats {item.name}"].bytes.view(np.float32)).view(
+                item.shape
+            )
+
+        op, arguments = OPS[call.step.op], map_arguments(call.step.arguments, Value | Weight, tensor)
+        if "batch" in inspect.signature(op).parameters:
+            arguments["batch"] = batch
+        tensor(call.step.output).copy_(op(**arguments))
