@@ -16,7 +16,7 @@ from torch.nn import functional
 from fourfold.backends.calibration import Channels
 from fourfold.backends.cpu.kernels.dots import INT4_LEVELS, Dot, Int4, Int8
 from fourfold.backends.cpu.kernels.inputs import BLOCK
-from fourfold.backends.cpu.kernels.matmul import STRIP
+from fourfold.backends.cpu.kernels.matmul import BANK_COLUMNS, BANKS, STRIP
 
 _CHUNK_VALUES = 1 << 20  # weights packed at a time: they stay in cache, and a large matrix is never copied whole
 
@@ -36,10 +36,11 @@ def balance(weight: Tensor, channels: Channels | None) -> Tensor:
 def strips(
     dot: Dot, weight: Tensor, bias: Tensor | None, scale: float, gated: bool, balanced: Tensor | None
 ) -> Iterator[NDArray[np.uint8]]:
-    """The packed matrix, a few strips at a time."""
+    """The packed matrix, in pieces."""
     halves = 2 if gated else 1
     width, chunk = len(weight) // halves, _chunk_rows(weight)
     biases = torch.zeros(len(weight)) if bias is None else bias.float()
+    chunks = []
     for start in range(0, width, chunk):
         rows, chunk_biases = (
             _interleave(t.unflatten(0, (halves, -1))[:, start : start + chunk]) for t in (weight, biases)
@@ -51,7 +52,8 @@ def strips(
             chunk_biases = chunk_biases - scale * rows @ balanced[1]
             rows, units = (round_to_int4 if isinstance(dot, Int4) else round_to_int8)(dot, rotate(rows, dot.lanes))
             scales, starts = scales * units / BLOCK, -dot.input_zero * rows.sum(1, dtype=torch.int32)
-        yield _lay_out(dot, rows, scales, chunk_biases, starts)
+        chunks.append(_lay_out(dot, rows, scales, chunk_biases, starts))
+    return (banks[bank] for bank in range(BANKS) for banks in chunks)
 
 
 def rotate(rows: Tensor, lanes: int) -> Tensor:
@@ -93,9 +95,8 @@ def _lay_out(dot: Dot, rows: Tensor, scales: Tensor, biases: Tensor, starts: Ten
     elif dot.depth == 2:
         rows = rows.bfloat16()
     words = rows.contiguous().view(torch.int32)
-    panels = words.unflatten(0, (-1, dot.target.panel)).transpose(1, 2).reshape(len(rows) // STRIP, -1)
-    tail = [each.view(torch.int32).view(-1, STRIP) for each in (scales, biases, starts)]
-    return torch.cat([panels, *tail], dim=1).numpy().view(np.uint8)
+    lines = torch.cat([words, *(each.view(torch.int32)[:, None] for each in (scales, biases, starts))], dim=1)
+    return lines.unflatten(0, (-1, BANKS, BANK_COLUMNS)).permute(1, 0, 3, 2).contiguous().numpy().view(np.uint8)
 
 
 def _interleave(halves: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ A weight vector holds four bytes for each of its output columns: one float32, tw
 for consecutive inputs. One step of a tile multiplies such vectors by those inputs of each row, spread over all lanes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -69,14 +69,13 @@ class Dot:
         sums: Sequence[Sequence[Variable]],
         rows: Sequence[Pointer],  # bytes: each row's inputs for this step
         columns: Sequence[Pointer],  # bytes: each vector of weights for this step
-        accumulate: Callable[[Value, Value, Value], Value] | None = None,
     ) -> None:
         for part in range(self.parts):
             weights = [self.weights(column, part) for column in columns]
             for row, totals in zip(rows, sums, strict=True):
                 inputs = self.inputs(row + 4 * part)
                 for total, vector in zip(totals, weights, strict=True):
-                    total.set((accumulate or self.accumulate)(total, inputs, vector))
+                    total.set(self.accumulate(total, inputs, vector))
 
 
 class WidenedBFloat16(Dot):
@@ -158,13 +157,20 @@ class Int8(Dot):
     def pair_products(self, inputs: Value, weights: Value) -> Value:
         return call("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), inputs, weights)
 
-    def accumulate_narrow(self, total: Value, inputs: Value, weights: Value) -> Value:
-        # As assembly: left free, LLVM regroups the sums and spills them, since all sixteen registers are in use.
-        kind, builder = ir.VectorType(I16, 16), current.builder
-        signature = ir.FunctionType(ir.LiteralStructType([kind, kind]), [kind, inputs.raw.type, weights.raw.type])
-        text = "vpmaddubsw $4, $3, $1\nvpaddw $1, $0, $0"
-        both = builder.asm(signature, text, "=x,=&x,0,x,x", [total.raw, inputs.raw, weights.raw], side_effect=True)
-        return Value(builder.extract_value(both, 0))
+    def narrow_step(
+        self, sums: Sequence[Sequence[Variable]], rows: Sequence[Pointer], columns: Sequence[Pointer]
+    ) -> None:
+        """`step` for two columns of 16-bit sums. As assembly, since it fills every register and LLVM would spill."""
+        builder, words, octets = current.builder, ir.VectorType(I16, 16), ir.VectorType(I8, 32)
+        signature = ir.FunctionType(ir.LiteralStructType([words] * 3 + [octets]), [words] * 2 + [octets] * 3)
+        text = "vpmaddubsw $7, $3, $2; vpmaddubsw $8, $3, $3; vpaddw $2, $0, $0; vpaddw $3, $1, $1"
+        for part in range(self.parts):
+            weights = [self.weights(column, part).raw for column in columns]
+            for row, totals in zip(rows, sums, strict=True):
+                operands = [*(total.raw for total in totals), self.inputs(row + 4 * part).raw, *weights]
+                results = builder.asm(signature, text, "=x,=x,=&x,=x,0,1,3,x,x", operands, side_effect=True)
+                for index, total in enumerate(totals):
+                    total.set(Value(builder.extract_value(results, index)))
 
     def widen(self, pairs: Value) -> Value:
         return call("llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), pairs, constant(I16, [1] * 16))
