@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-from fourfold.families.tokenizer import Tokenizer
-from fourfold.spec import ModelSpec, Precision
+from fourfold import storage
+from fourfold.errors import CheckpointError
+from fourfold.families import files, hub, sentence
+from fourfold.families.sentence import Pipeline
+from fourfold.families.tokenizer import Tokenizer, parse_tokenizer
+from fourfold.spec import ModelSpec, Precision, from_json
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Shapes = Mapping[str, tuple[int, ...]]
-
-
-@dataclass(frozen=True)
-class Pipeline:
-    """What sentence-transformers' files say about text on its way in and vectors on their way out."""
-
-    normalize: bool = False
-    prompts: dict[str, str] = field(default_factory=dict)
-    default_prompt: str | None = None  # the text, not its name
-    include_prompt: bool = True  # whether the prompt's tokens are pooled
-    lower_case: bool = False
+    from fourfold.families.weights import Shapes
 
 
 @dataclass(frozen=True)
@@ -43,27 +39,106 @@ class Checkpoint:
     problem_type: str | None  # the config's
     score_activation: str | None  # a cross-encoder's stated activation: "identity" or "sigmoid"
     pipeline: Pipeline
+    weight_digests: dict[Path, str] = field(default_factory=dict, repr=False)
 
     def weights(self, shapes: Shapes) -> dict[str, Tensor]:
         """Every weight by its name in our model. One that is missing, misshapen or left over is an error."""
-        raise NotImplementedError
+        from fourfold.families.registry import family_of, fitted
+        from fourfold.families.weights import Stored
+
+        check_unchanged(self.weight_digests)
+        modules = sentence.modules(self.folder)
+        stored = Stored(fitted(family_of(self.family), self.spec), modules[0][1], sentence.dense_folders(modules))
+        return stored.take(self.spec, shapes)
 
 
-@dataclass(frozen=True)
-class Adapter:
-    """A LoRA adapter in PEFT's layout."""
+def digests(paths: Iterable[Path]) -> dict[Path, str]:
+    try:
+        return {path: storage.file_digest(path) for path in paths}
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {error.filename}: {error.strerror}. Restore it and load again.") from error
 
-    source: str
-    fingerprint: str
 
-    def updates(self, shapes: Shapes) -> dict[str, tuple[Tensor, Tensor]]:
-        """By the name of our Linear, float32 (down [rank, inputs], up [outputs, rank]) with the scaling in `up`."""
-        raise NotImplementedError
+def check_unchanged(known: dict[Path, str]) -> None:
+    """Weights are read when first needed, and what is made from them is cached under the fingerprint."""
+    for path, digest in digests(known).items():
+        if digest != known[path]:
+            raise CheckpointError(f"{path} has changed since it was opened. Load it again.")
 
 
 def open_checkpoint(source: str | Path) -> Checkpoint:
-    raise NotImplementedError
+    """Only the first opening of given content imports transformers or PyTorch: later ones read what it found."""
+    folder = hub.locate(source)
+    modules = sentence.modules(folder)
+    model_folder = modules[0][1]
+    if not files.present(model_folder, ("config.json",)) or not files.present(model_folder, files.WEIGHTS):
+        from fourfold.families.description import read_config
+
+        read_config(model_folder)  # an adapter or an unknown family is more use to hear about than absent weights
+    weights = digests(p for each in (model_folder, *sentence.dense_folders(modules)) for p in files.weight_files(each))
+    folders = dict.fromkeys([folder, *(each for _, each in modules)])
+    settings = digests(path for each in folders for path in files.present(each, files.SETTINGS))
+
+    def describe(file: BinaryIO) -> None:
+        from fourfold.families.description import describe
+
+        file.write(json.dumps(describe(folder, modules)).encode())
+
+    entry = storage.cached("checkpoints", _key(folder, settings | weights), describe)
+    found = json.loads(entry.read_bytes())
+    spec = from_json(found["spec"])
+    tokenizer = _open_tokenizer(model_folder)
+    limit = found["stated_limit"] or (tokenizer and tokenizer.max_length) or found["trained_length"]
+    return Checkpoint(
+        source=str(source),
+        folder=folder,
+        family=found["family"],
+        spec=spec,
+        precision=found["precision"],
+        fingerprint=storage.digest(entry.name, *weights.values(), storage.code_digest("families", "spec.py")),
+        tokenizer=tokenizer,
+        input_limit=min(limit, spec.context),
+        generation=found["generation"],
+        task_settings=found["task_settings"],
+        labels=tuple(found["labels"]),
+        problem_type=found["problem_type"],
+        score_activation=found["score_activation"],
+        pipeline=Pipeline(**found["pipeline"]),
+        weight_digests=weights,
+    )
 
 
-def open_adapter(source: str | Path, checkpoint: Checkpoint) -> Adapter:
-    raise NotImplementedError
+def read_spec(source: str | Path) -> ModelSpec:
+    """A model's spec from its configs alone, with no weights downloaded or read."""
+    from fourfold.families.description import describe
+
+    folder = hub.locate(source, hub.settings_only)
+    return from_json(describe(folder, sentence.modules(folder), weights=False)["spec"])
+
+
+def _open_tokenizer(folder: Path) -> Tokenizer | None:
+    if not files.present(folder, files.VOCABULARIES):  # AutoTokenizer would invent an empty one
+        return None
+    paths = files.present(folder, (*files.TOKENIZER, "config.json"))
+
+    def convert(file: BinaryIO) -> None:
+        from fourfold.families.tokenizer_conversion import convert
+
+        file.write(convert(paths))
+
+    return parse_tokenizer(storage.cached("tokenizers", _key(folder, digests(paths)), convert).read_bytes())
+
+
+def _key(folder: Path, content: dict[Path, str]) -> str:
+    named = [(str(path.relative_to(folder)), digest) for path, digest in content.items()]
+    return storage.digest(named, storage.code_digest("families", "spec.py"), _library_versions())
+
+
+@cache
+def _library_versions() -> list[str]:
+    """transformers' `__init__.py` states its version, and is far quicker to read than its package metadata."""
+    import tokenizers
+
+    library = find_spec("transformers")
+    assert library and library.origin
+    return [storage.file_digest(Path(library.origin)), tokenizers.__version__]

@@ -1,0 +1,104 @@
+"""The files of a checkpoint folder: which of them matter, and reading them without running anything they hold."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fourfold.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Each in order of preference.
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+SENTENCE_SETTINGS = tuple(f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "xlm-roberta"))
+
+SETTINGS = (
+    *("config.json", "generation_config.json", "adapter_config.json"),
+    *("modules.json", "config_sentence_transformers.json", *SENTENCE_SETTINGS),
+)
+VOCABULARIES = (
+    *("tokenizer.json", "vocab.txt", "vocab.json", "merges.txt", "target_vocab.json", "source.spm", "target.spm"),
+    *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model"),
+)
+TOKENIZER = (
+    *VOCABULARIES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json"),
+)
+
+
+def present(folder: Path, names: tuple[str, ...]) -> list[Path]:
+    return [folder / name for name in names if (folder / name).is_file()]
+
+
+def inside(folder: Path, name: object, named_by: Path) -> Path:
+    """`folder / name`, for a name that a file gave. Links are followed: the hub's cache is made of them."""
+    if not isinstance(name, str) or Path(name).anchor or ".." in Path(name).parts:
+        raise CheckpointError(f"{named_by} points to {name!r}, which is not inside its folder. Correct the entry.")
+    return folder / name
+
+
+def check_content(path: Path) -> None:
+    """Refuse a file that is missing, or that only stands in for its content."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(40)
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"Cannot read {path}: {error}. Download or save it again.") from error
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    check_content(path)
+    try:
+        data = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}. Correct it, or download it again.") from error
+    if not isinstance(data, kind):
+        raise CheckpointError(f"{path} must hold a JSON {'object' if kind is dict else 'array'}. Correct it.")
+    return data
+
+
+def read_first(folder: Path, *names: str) -> dict[str, Any]:
+    """The first of those JSON files that exists, or no settings."""
+    return next((read_json(path) for path in present(folder, names)), {})
+
+
+def weight_files(folder: Path, names: tuple[str, ...] = WEIGHTS) -> list[Path]:
+    if not (found := present(folder, names)):
+        raise CheckpointError(f"{folder} has no weights. It needs one of {', '.join(names)}.")
+    files = found[:1]
+    if (index := found[0]).suffix == ".json":
+        shards = read_json(index).get("weight_map")
+        if not isinstance(shards, dict) or not shards:
+            raise CheckpointError(f"{index} has no weight_map. Download or save the checkpoint again.")
+        files = sorted({inside(folder, name, index) for name in shards.values()})
+    for path in files:
+        check_content(path)
+    return files
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """A file's tensors, mapped rather than read where its format allows."""
+    import safetensors.torch
+    import torch
+
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        # PyTorch's own message suggests turning the protection off.
+        cause = "it is not a plain file of tensors" if "weights_only" in str(error) else str(error) or "it ends early"
+        raise CheckpointError(
+            f"{path} is truncated, damaged or unsafe to load: {cause}. Download it again, or save it as safetensors."
+        ) from error
+    if not isinstance(tensors, dict) or not all(type(k) is str and torch.is_tensor(v) for k, v in tensors.items()):
+        raise CheckpointError(f"{path} is not a table of named tensors. Save the model with save_pretrained.")
+    return {name: tensor.detach() for name, tensor in tensors.items()}
