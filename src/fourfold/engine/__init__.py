@@ -3,5 +3,6 @@
 from fourfold.engine.core import Engine
 from fourfold.engine.inputs import Input
 from fourfold.engine.results import Generation, TokenLogprob
+from fourfold.engine.stream import Stream
 
-__all__ = ["Engine", "Generation", "Input", "TokenLogprob"]
+__all__ = ["Engine", "Generation", "Input", "Stream", "TokenLogprob"]

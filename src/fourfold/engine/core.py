@@ -1,20 +1,35 @@
 """One model's engine: it checks what callers ask for, and turns it into the scheduler's jobs."""
 
-from collections.abc import Iterable
-from typing import Any
+from __future__ import annotations
+
+import os
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
 from fourfold.backends import Backend
-from fourfold.batch import pages_for
+from fourfold.batch import PAGE_TOKENS, pages_for
+from fourfold.engine.beams import Beams
 from fourfold.engine.driver import Driver
-from fourfold.engine.inputs import Input, checked_read, checked_segments, checked_tokens, vocabulary
+from fourfold.engine.inputs import Input, blaming, checked_read, checked_segments, checked_tokens, vocabulary
+from fourfold.engine.options import Options
 from fourfold.engine.pages import Ints, PagePool
 from fourfold.engine.passes import Pass, Reducer
 from fourfold.engine.requests import Job
+from fourfold.engine.results import Generation
+from fourfold.engine.rules import Rules
+from fourfold.engine.sampling import Sampling
 from fourfold.engine.scheduler import Scheduler
+from fourfold.engine.search import Brief, Search
+from fourfold.engine.stream import Stream
+from fourfold.engine.text import Speller
 from fourfold.errors import InputError, TaskError
 from fourfold.families import Adapter, Checkpoint
+
+if TYPE_CHECKING:
+    from fourfold.engine.grammar import Grammar, GrammarCompiler
 
 _STEP_LOGITS = 2**23  # 32 MB of them: a big vocabulary gets fewer rows a step
 _FEWEST_ROWS = 32
@@ -29,6 +44,8 @@ class Engine:
         token_rows = max(_FEWEST_ROWS, _STEP_LOGITS // self.spec.vocabulary)
         self.scheduler = Scheduler(PagePool(backend), backend.step_tokens, token_rows)
         self.driver = Driver(self.scheduler, backend)
+        self._speller = Speller(checkpoint.tokenizer) if checkpoint.tokenizer else None
+        self._compiler: GrammarCompiler | None = None
 
     def forward(
         self, program: str, inputs: Iterable[Input], adapter: Adapter | None = None, reduce: Reducer | None = None
@@ -60,7 +77,82 @@ class Engine:
         self.driver.run(Job(program, adapter, list(passes)))
         return [request.output for request in passes]
 
-    def _checked_source(self, source: Any, on_decoder: bool) -> "Ints | None":
+    def generate(
+        self, prompts: Iterable[Sequence[int]], options: Options, adapter: Adapter | None = None, reply: bool = False
+    ) -> list[list[Generation]]:
+        """Each prompt's `n` outputs. An encoder-decoder's prompt is its source. A `reply` starts a text of its own."""
+        grammar = self._grammar(options)
+        searches: list[list[Search]] = []
+        for index, prompt in enumerate(prompts):
+            with blaming(index):
+                searches.append(self._searches(self._brief(prompt, options, grammar, reply)))
+        self.driver.run(Job("tokens", adapter, [search for group in searches for search in group]))
+        return [[result for search in group for result in search.results()] for group in searches]
+
+    def stream(
+        self, prompt: Sequence[int], options: Options, adapter: Adapter | None = None, reply: bool = False
+    ) -> Stream:
+        if options.n > 1:
+            raise InputError(f"A stream is one text, so n cannot be {options.n}. Use generate for several.")
+        (search,) = self._searches(self._brief(prompt, options, self._grammar(options), reply))
+        return Stream(self.driver, search, adapter)
+
+    def _brief(self, ids: Sequence[int], options: Options, grammar: Grammar | None, reply: bool) -> Brief:
+        spec, speller = self.spec, self._speller
+        if options.start is None:
+            prompt, source = checked_tokens(ids, vocabulary(spec, spec.decoder), spec.context, "prompt"), None
+        else:
+            prompt, source = array("i", [options.start]), self._checked_source(ids, on_decoder=True)
+        if options.stop and not speller:
+            raise TaskError(f"{self.checkpoint.source} has no tokenizer, so it cannot look for stop strings.")
+        rules = Rules(options, prompt, source, self._max_tokens(options, len(prompt), len(source or ())))
+        continues = bool(speller and not reply and source is None and not speller.special.issuperset(prompt))
+        return Brief(prompt, source, options, rules, speller, grammar, continues)
+
+    def _max_tokens(self, options: Options, prompt: int, source: int) -> int:
+        """The caller's limit must fit. Any other gives way to the context and to memory."""
+        context, tokens = self.spec.context, options.max_tokens
+        if tokens is None:
+            stated = options.max_new_tokens or max(0, (options.max_length or 0) - prompt)
+            shared = prompt // PAGE_TOKENS
+            pages = shared + (self.backend.page_limit - pages_for(source) - shared) // options.beams
+            room = min(context - prompt, pages * PAGE_TOKENS + 1 - prompt)
+            tokens = max(1, options.min_tokens, min(room, stated or max(options.fallback_tokens, 3 * source)))
+        if prompt + tokens > context:
+            name = "max_tokens" if options.max_tokens else "the fewest new tokens"
+            start = "decoder's start" if source else "prompt"
+            raise InputError(
+                f"The {start} ({prompt} tokens) plus {name} ({tokens}) exceeds this model's context of {context}. "
+                f"Remove {prompt + tokens - context} tokens."
+            )
+        return tokens
+
+    def _searches(self, brief: Brief) -> list[Search]:
+        options = brief.options
+        shared = len(brief.prompt) // PAGE_TOKENS
+        each = pages_for(brief.rules.max_length - 1) - shared
+        shared += pages_for(len(brief.source or ()))
+        self._check_pages(shared + options.beams * each, "Shorten the prompt, or lower max_tokens or beams.")
+        if options.beams > 1:
+            return [Beams(brief)]
+        seed = options.seed if options.seed is not None or not options.temperature else int.from_bytes(os.urandom(16))
+        together = min(self.scheduler.max_width, (self.backend.page_limit - shared) // max(1, each))
+        samples = range(options.n)
+        return [Sampling(brief, samples[first : first + together], seed or 0) for first in samples[::together]]
+
+    def _grammar(self, options: Options) -> Grammar | None:
+        if options.json_schema is None:
+            return None
+        if self._speller is None:
+            raise TaskError(f"{self.checkpoint.source} has no tokenizer, so it cannot follow a JSON schema.")
+        if self._compiler is None:
+            from fourfold.engine.grammar import GrammarCompiler  # llguidance is kept off a warm start
+
+            width = self.spec.heads["tokens"].layers[-1].width
+            self._compiler = GrammarCompiler(self._speller.tokenizer, width, options.end)
+        return self._compiler.compile(options.json_schema)
+
+    def _checked_source(self, source: Any, on_decoder: bool) -> Ints | None:
         spec = self.spec
         if on_decoder and spec.architecture == "encoder-decoder":
             if source is None:

@@ -1,14 +1,15 @@
 """The checks between a caller's ids and the kernels, which trust what they are given."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from fourfold.engine.pages import Ints
-from fourfold.errors import InputError
+from fourfold.errors import Error, InputError
 from fourfold.spec import ModelSpec, Stack
 
 _PLAIN = {int}
@@ -22,6 +23,16 @@ class Input:
     read: range | None = None  # the positions whose output is wanted, or that a pooling head pools. None: all
     segments: Sequence[int] | None = None
     source: Sequence[int] | None = None  # for a head on an encoder-decoder's decoder
+
+
+@contextmanager
+def blaming(index: int) -> Iterator[None]:
+    """Say which item of a list an error is about."""
+    try:
+        yield
+    except Error as error:
+        error.index = index
+        raise
 
 
 def is_integer(value: object) -> bool:

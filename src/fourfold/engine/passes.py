@@ -1,5 +1,6 @@
 """A forward pass over given tokens."""
 
+from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fourfold.engine.pages import Ints, PagePool
-from fourfold.engine.requests import Request
+from fourfold.engine.requests import History, Request
 
 # Turns some of an input's output rows into as many smaller ones, given the input's index and the rows' positions.
 Reducer = Callable[[NDArray[np.float32], int, range], NDArray[Any]]
@@ -18,7 +19,7 @@ class Pass(Request):
     output: NDArray[Any]
 
     def __init__(self, tokens: Ints, source: Ints | None, read: range, index: int, reduce: Reducer | None) -> None:
-        super().__init__(tokens, source)
+        super().__init__(History(tokens, array("i")), source)
         self.read = self._wanted = read
         self._index, self._reduce = index, reduce
 

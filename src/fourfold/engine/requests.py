@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,13 +20,6 @@ class History:
     pages: Ints
     cached: int = 0
 
-    @classmethod
-    def of(cls, tokens: Ints) -> History:
-        return cls(tokens, array("i"))
-
-    def fork(self, pool: PagePool) -> History:
-        return History(self.tokens[:], pool.share(self.pages), self.cached)
-
 
 class Request:
     """Sequences of one length that advance together after a common source: one, or a prompt's samples or beams."""
@@ -40,8 +34,8 @@ class Request:
     decoding = False  # whether each sequence lacks only its last token
     done = False
 
-    def __init__(self, tokens: Ints, source: Ints | None = None) -> None:
-        self.histories = [History.of(tokens)]
+    def __init__(self, history: History, source: Ints | None = None) -> None:
+        self.histories: Sequence[History] = [history]
         self.source = source
         self.source_pages = array("i")
 

@@ -54,6 +54,7 @@ class Scheduler:
         self._lanes: dict[Hashable, _Lane] = {}  # in the order of their turns
         self._holders: dict[Request, None] = {}  # the requests that hold pages, oldest first
         self._starved: _Lane | None = None  # it waits for pages, so no other lane may start a request with them
+        self._last_served: _Lane | None = None  # it was given pages last, so it cannot hold up the others
 
     def submit(self, job: Job) -> None:
         self._inbox.append(job)
@@ -124,7 +125,8 @@ class Scheduler:
                 if not request.done:
                     request.repair()
                 request.source_pages = array("i")
-                request.histories = [History.of(history.tokens) for history in request.histories]
+                for history in request.histories:
+                    history.pages, history.cached = array("i"), 0
             job.waiting = deque(request for request in job.requests if not request.done)
             job.unfinished = len(job.waiting)
             if job.cancelled or job.ended():
@@ -255,9 +257,10 @@ class Scheduler:
         needed = pages_for(source) + pages_for(length) * len(request.histories) - sum(shared)
         # A spare page for each request that is running keeps this one from being preempted straight away.
         if needed + len(self._holders) > self.pool.available:
-            self._starved = lane
+            if lane is not self._last_served:
+                self._starved = lane
             return False
-        self._starved = None
+        self._starved, self._last_served = None, lane
         self.pool.extend(request.source_pages, source)
         self.pool.extend(leader.pages, length)
         for other, pages in zip(others, shared, strict=True):

@@ -71,6 +71,8 @@ def obstacle(checkpoint: Checkpoint, task: str) -> str | None:
         return "its checkpoint has no chat template, so it was not tuned on conversations (`generate` takes plain text)"
     if task in ("translate", "summarize") and not (has_source or has_template):
         return "it has no chat template, so it continues text rather than following an instruction"
+    if task == "summarize" and checkpoint.family == "marian":
+        return "it was trained only to translate"
     return None
 
 

@@ -1,0 +1,80 @@
+"""Beam search, which keeps and ranks hypotheses as transformers 5 does."""
+
+from operator import attrgetter
+
+import numpy as np
+
+from fourfold.engine import reductions
+from fourfold.engine.pages import PagePool
+from fourfold.engine.reductions import Logits
+from fourfold.engine.search import Brief, Draft, Search, dead_end
+
+_score = attrgetter("score")
+
+
+class Beams(Search):
+    """A live beam's score is its log-probability. A finished one's is divided by length ** length_penalty."""
+
+    def __init__(self, brief: Brief) -> None:
+        super().__init__(brief, brief.options.beams)
+        self._finished: list[Draft] = []  # best first
+
+    def advance(self, rows: Logits, pool: PagePool) -> None:
+        parents, options = self.histories, self.options
+        written = len(parents[0].tokens) + 1 - self._starts_at
+        if written == 1:
+            self._equip(parents[0])
+        odds = None if options.logprobs is None else [self._odds(row) for row in rows]
+        live: list[Draft] = []
+        for rank, (score, place) in enumerate(zip(*self._candidates(rows), strict=True)):
+            parent, token = divmod(place, rows.shape[1])
+            child = parents[parent].fork(pool)
+            child.score = score
+            if odds:
+                odds[parent].record(child, token)
+            self._append(child, token)
+            if child.finish:
+                pool.release(child.pages)
+                if rank < self.width:  # the candidates after these only stand in for those that end
+                    child.score /= written**options.length_penalty
+                    self._finished = sorted([*self._finished, child], key=_score, reverse=True)[: self.width]
+            else:
+                live.append(child)
+                if len(live) == self.width:
+                    break
+        # With its parent gone, the last child to write to a shared page finds that it is its own, and copies nothing.
+        for draft in parents:
+            pool.release(draft.pages)
+        self.histories = live
+        if not live or not self._can_improve(written):
+            if not self._finished:
+                raise dead_end()
+            self.outputs = self._finished[: options.n]
+            self.done = True
+
+    def repair(self) -> None:
+        self.histories, self._finished = [self._blank()], []
+
+    def _candidates(self, rows: Logits) -> tuple[list[float], list[int]]:
+        """The best ways to go on, best first: their scores, and beam * vocabulary + token."""
+        parents = self.histories
+        scores = [draft.score for draft in parents]
+        forced = self.rules.forced.get(len(parents[0].tokens))
+        if forced is not None:
+            return scores, [beam * rows.shape[1] + forced for beam in range(len(parents))]
+        zeros = reductions.log_sum_exp(rows)
+        for beam, zero in enumerate(zeros.tolist()):
+            self._restrict(rows[beam], parents[beam], zero)
+        if self.options.renormalize_logits:
+            zeros = reductions.log_sum_exp(rows)
+        count = max(2, 1 + len(self.options.end)) * self.width  # enough to go on even if every beam can end
+        return reductions.top(rows, count, np.array(scores) - zeros)
+
+    def _can_improve(self, written: int) -> bool:
+        if len(self._finished) < self.width:
+            return True
+        early_stopping, penalty = self.options.early_stopping, self.options.length_penalty
+        if early_stopping is True:
+            return False
+        length = self.rules.max_length - self._starts_at if early_stopping == "never" and penalty > 0 else written
+        return self.histories[0].score / length**penalty > self._finished[-1].score

@@ -1,0 +1,132 @@
+"""What sampling and beam search share: a prompt, and the drafts that grow from it."""
+
+from __future__ import annotations
+
+from array import array
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from fourfold.engine import reductions
+from fourfold.engine.options import Options
+from fourfold.engine.pages import Ints, PagePool
+from fourfold.engine.reductions import Logits
+from fourfold.engine.requests import History, Request
+from fourfold.engine.results import FinishReason, Generation, TokenLogprob
+from fourfold.engine.rules import Rules
+from fourfold.engine.text import Speller, Transcript
+from fourfold.errors import Error
+
+if TYPE_CHECKING:
+    from fourfold.engine.grammar import Grammar
+
+
+@dataclass(slots=True)
+class Draft(History):
+    """A prompt and the tokens written after it."""
+
+    finish: FinishReason | None = None
+    score: float = 0.0
+    transcript: Transcript | None = None  # only to watch for stop strings
+    grammar: Grammar | None = None
+    logprobs: Any = None  # (the last token's, all before it): a linked list, which forks share
+
+    def fork(self, pool: PagePool) -> Draft:
+        transcript, grammar = self.transcript and self.transcript.fork(), self.grammar and self.grammar.fork()
+        pages = pool.share(self.pages)
+        return Draft(self.tokens[:], pages, self.cached, None, self.score, transcript, grammar, self.logprobs)
+
+
+@dataclass(slots=True)
+class Brief:
+    """Everything that decides one prompt's outputs."""
+
+    prompt: Ints  # the decoder's
+    source: Ints | None
+    options: Options
+    rules: Rules
+    speller: Speller | None
+    grammar: Grammar | None
+    continues: bool  # whether the new text carries on from the prompt's
+
+
+class Search(Request):
+    histories: list[Draft]
+    outputs: list[Draft]  # once it is done
+
+    def __init__(self, brief: Brief, width: int) -> None:
+        self.brief, self.width = brief, width
+        self.options, self.rules = brief.options, brief.rules
+        self._starts_at = len(brief.prompt)
+        super().__init__(self._blank(), brief.source)
+
+    def results(self) -> list[Generation]:
+        brief, results = self.brief, []
+        for draft in self.outputs:
+            assert draft.finish is not None
+            tokens = draft.tokens[self._starts_at :].tolist()
+            spoken = tokens[:-1] if tokens[-1] in self.options.end else tokens
+            text = brief.speller.whole(spoken, self.options.stop, brief.continues) if brief.speller else ""
+            logprobs = None if self.options.logprobs is None else self._logprobs(draft)
+            results.append(Generation(text, tokens, draft.finish, len(brief.source or brief.prompt), 0, logprobs))
+        return results
+
+    def _blank(self) -> Draft:
+        return Draft(self.brief.prompt[:], array("i"))
+
+    def _equip(self, draft: Draft) -> None:
+        """Left until its first token, so that a long queue holds no parsers."""
+        brief = self.brief
+        if brief.speller and self.options.stop:
+            draft.transcript = Transcript(brief.speller, self.options.stop, brief.continues)
+        draft.grammar = brief.grammar and brief.grammar.fork()
+
+    def _restrict(self, row: Logits, draft: Draft, zero: float = 0.0) -> None:
+        self.rules.apply(row, draft.tokens, zero)
+        if draft.grammar:
+            draft.grammar.mask(row)
+
+    def _append(self, draft: Draft, token: int) -> None:
+        position = len(draft.tokens)
+        draft.tokens.append(token)
+        forced = position in self.rules.forced
+        last = position + 1 == self.rules.max_length
+        stopped = token in self.options.end and not (forced and last)  # an end forced by the limit is still a cut
+        if not stopped and not forced:
+            if draft.transcript:
+                draft.transcript.add(token)
+                stopped = draft.transcript.stopped
+            if draft.grammar:
+                stopped |= draft.grammar.add(token)
+        if stopped or last:
+            draft.finish = "stop" if stopped else "length"
+            draft.transcript = draft.grammar = None
+
+    def _odds(self, row: Logits) -> Odds:
+        return Odds(row, self.options.logprobs or 0)
+
+    def _logprobs(self, draft: Draft) -> list[TokenLogprob]:
+        spell = self.brief.speller.token if self.brief.speller else lambda token: ""
+        entries, link = [], draft.logprobs
+        while link:
+            (token, logprob, top), link = link
+            alternatives = tuple(TokenLogprob(other, spell(other), value) for value, other in top)
+            entries.append(TokenLogprob(token, spell(token), logprob, alternatives))
+        return entries[::-1]
+
+
+class Odds:
+    """The model's own distribution at one position, kept from before the rules change its row."""
+
+    def __init__(self, row: Logits, alternatives: int) -> None:
+        self._logprobs = row - reductions.log_sum_exp(row[None])
+        self._top = list(zip(*reductions.top(self._logprobs[None], alternatives), strict=True)) if alternatives else []
+
+    def record(self, draft: Draft, token: int) -> None:
+        draft.logprobs = (token, self._logprobs.item(token), self._top), draft.logprobs
+
+
+def dead_end() -> Error:
+    return Error(
+        "No token can come next: either the options rule out every one (loosen min_tokens, no_repeat_ngram_size or "
+        "json_schema), or the model's output is not finite (check its weights, or try precision='float32')."
+    )

@@ -1,0 +1,103 @@
+"""Generated tokens as text: all at once, or piece by piece as they come."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from copy import copy
+from functools import cached_property
+
+from fourfold.families.tokenizer import Tokenizer
+
+_BROKEN = "\ufffd"  # what decoding gives for part of a character
+_MOST_PENDING = 64  # after this many tokens, the rest of a character is not coming
+
+
+class Speller:
+    """Decodes one model's output."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+
+    @cached_property
+    def special(self) -> frozenset[int]:
+        added = self.tokenizer.backend.get_added_tokens_decoder()
+        return frozenset(token for token, entry in added.items() if entry.special)
+
+    @cached_property
+    def _word(self) -> list[int]:
+        return self.tokenizer.encode("a", special_tokens=False)
+
+    def lead(self, continues: bool) -> list[int]:
+        """Tokens to decode before new ones. SentencePiece drops a text's first space, which a continuation needs."""
+        return self._word if continues else []
+
+    def token(self, token: int) -> str:
+        """One token as it reads in the middle of a text; a special one by its name."""
+        if token in self.special:
+            return self.tokenizer.backend.id_to_token(token)
+        return self.after(self._word, [token])
+
+    def whole(self, tokens: list[int], stops: Sequence[str], continues: bool) -> str:
+        """What a Transcript's pieces join to."""
+        text = self.after(self.lead(continues), tokens)
+        if _BROKEN not in text:
+            return text[: _first_stop(text, stops)]
+        # Some decoders spoil a whole run of bytes for one bad byte, where a stream has sent the good ones already.
+        transcript = Transcript(self, stops, continues)
+        return "".join(map(transcript.add, tokens)) + transcript.close()
+
+    def after(self, lead: list[int], tokens: list[int]) -> str:
+        decode = self.tokenizer.decode
+        return decode(lead + tokens)[len(decode(lead)) :] if lead else decode(tokens)
+
+
+class Transcript:
+    """Gives out text once it is certain: whole characters that are no part of a stop string.
+
+    Only the last few tokens are ever decoded, so each token costs the same however long the text is.
+    """
+
+    def __init__(self, speller: Speller, stops: Sequence[str], continues: bool) -> None:
+        self._speller, self._stops = speller, stops
+        self._before = speller.lead(continues)  # tokens whose text is out, as context for the next
+        self._pending: list[int] = []
+        self._held = ""  # it may be the start of a stop string
+        self.stopped = False
+
+    def add(self, token: int) -> str:
+        if self.stopped or token in self._speller.special or self._speller.tokenizer.backend.id_to_token(token) is None:
+            return ""
+        self._pending = [*self._pending, token]  # a new list, so that forks can share the old one
+        text = self._speller.after(self._before, self._pending)
+        if text.endswith(_BROKEN) and len(self._pending) < _MOST_PENDING:
+            return ""
+        self._before, self._pending = self._pending, []
+        return self._release(text, final=False) if self._stops else text
+
+    def close(self) -> str:
+        """Whatever was still held back."""
+        return "" if self.stopped else self._release(self._speller.after(self._before, self._pending), final=True)
+
+    def fork(self) -> Transcript:
+        return copy(self)
+
+    def _release(self, text: str, final: bool) -> str:
+        text = self._held + text
+        end = _first_stop(text, self._stops)
+        self.stopped = end is not None
+        if end is None and not final:
+            end = min(_overlap(text, stop) for stop in self._stops)
+            self._held = text[end:]
+        return text[:end]
+
+
+def _first_stop(text: str, stops: Sequence[str]) -> int | None:
+    return min((place for stop in stops if (place := text.find(stop)) >= 0), default=None)
+
+
+def _overlap(text: str, stop: str) -> int:
+    """Where the longest ending of the text that begins the stop string starts."""
+    place = text.find(stop[0], max(0, len(text) - len(stop)))
+    while place >= 0 and not stop.startswith(text[place:]):
+        place = text.find(stop[0], place + 1)
+    return len(text) if place < 0 else place

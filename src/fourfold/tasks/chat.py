@@ -1,0 +1,85 @@
+"""A conversation's next turn, through the checkpoint's chat template."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fourfold.engine import Engine, Stream
+from fourfold.engine.inputs import blaming
+from fourfold.engine.options import Options, resolve
+from fourfold.errors import InputError
+from fourfold.families import Adapter, Checkpoint
+from fourfold.tasks.abilities import require, tokenizer_of
+from fourfold.tasks.arguments import describe, string
+from fourfold.tasks.generate import shaped
+
+Messages = Sequence[Mapping[str, Any]]
+
+REPLY_TOKENS = 2048  # an instruction-tuned model ends its own turn; this only stops one that never does
+
+_EXAMPLE = '{"role": "user", "content": "Hello"}'
+
+
+def chat(
+    engine: Engine,
+    conversations: Sequence[Messages],
+    *,
+    adapter: Adapter | None = None,
+    template_options: Mapping[str, Any] | None = None,
+    **given: Any,
+) -> list[Any]:
+    """The reply in each conversation. `template_options` are variables for the template, such as `tools`."""
+    options = _options(engine.checkpoint, given)
+    prompts = []
+    for index, messages in enumerate(conversations):
+        with blaming(index):
+            prompts.append(chat_prompt(engine.checkpoint, messages, template_options))
+    return shaped(engine.generate(prompts, options, adapter, reply=True), options)
+
+
+def stream_chat(
+    engine: Engine,
+    messages: Messages,
+    *,
+    adapter: Adapter | None = None,
+    template_options: Mapping[str, Any] | None = None,
+    **given: Any,
+) -> Stream:
+    options = _options(engine.checkpoint, given)
+    return engine.stream(chat_prompt(engine.checkpoint, messages, template_options), options, adapter, reply=True)
+
+
+def chat_prompt(checkpoint: Checkpoint, messages: Messages, variables: Mapping[str, Any] | None = None) -> list[int]:
+    """The template writes every special token itself, so the tokenizer adds none: there is one BOS, never two."""
+    from fourfold.tasks.template import render  # Jinja is kept off a warm start
+
+    if variables is not None and not isinstance(variables, Mapping):
+        raise InputError(f"template_options must be a dict, not {describe(variables)}.")
+    tokenizer = tokenizer_of(checkpoint)
+    text = string(render(tokenizer, _checked(messages), variables or {}), "The conversation")
+    return tokenizer.encode(text, special_tokens=False)
+
+
+def _options(checkpoint: Checkpoint, given: dict[str, Any]) -> Options:
+    require(checkpoint, "chat")
+    options = resolve(checkpoint, given)
+    options.fallback_tokens = REPLY_TOKENS
+    return options
+
+
+def _checked(messages: Any) -> list[dict[str, Any]]:
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise InputError(f"A conversation is a list of one or more messages like {_EXAMPLE}, not {describe(messages)}.")
+    checked = []
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise InputError(f"Message {index} must have a role, as {_EXAMPLE} does, but is {describe(message)}.")
+        message, content = dict(message), message.get("content")
+        if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
+            content = "".join(string(part["text"], f"The text of message {index}") for part in content)
+        if content is not None or not message.get("tool_calls"):
+            message["content"] = string(content, f"The content of message {index}")
+        # Templates disagree on what an earlier turn's reasoning is called.
+        if thought := next(filter(None, map(message.get, ("reasoning_content", "thinking", "reasoning"))), None):
+            message = {"thinking": thought} | message | {"reasoning_content": thought}
+        checked.append(message)
+    return checked

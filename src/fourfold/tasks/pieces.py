@@ -1,0 +1,53 @@
+"""Cut a document that is too long for a model into pieces, at the strongest boundaries that will do."""
+
+import re
+from collections.abc import Callable
+
+Measure = Callable[[list[str]], list[int]]  # how many tokens each text has
+
+_CLOSERS = "\"'”’»)\\]"
+_ABBREVIATIONS = "".join(f"(?<!\\b{word}\\.)" for word in ("[A-Z]", "Mr", "Mrs", "Ms", "Dr", "St", "Prof", "vs", "No"))
+
+# A piece ends where one of these matches ends, so the white space stays with the piece before it.
+_PARAGRAPH = re.compile(r"\n[^\S\n]*\n\s*")
+_SENTENCE = re.compile(rf"[.!?…؟।]{_ABBREVIATIONS}[{_CLOSERS}]*\s++(?![a-z])|[。！？]+[{_CLOSERS}」』]*\s*")
+_BOUNDARIES = (_PARAGRAPH, _SENTENCE, re.compile(r"\n\s*"), re.compile(r"[,;:]\s+|[，；、]"), re.compile(r"\s+"))
+_SENTENCE_LEVEL = 2  # how many of those lie between sentences, not within one
+
+
+def split(text: str, measure: Measure, limit: int, by_sentence: bool = False) -> list[str]:
+    """Pieces of at most `limit` tokens that join to the text. They are about equal, or else a sentence each."""
+    return _split(text, measure([text])[0], measure, limit, 0, _SENTENCE_LEVEL if by_sentence else 0)
+
+
+def _split(text: str, size: int, measure: Measure, limit: int, level: int, apart: int) -> list[str]:
+    if (size <= limit and level >= apart) or len(text) == 1:
+        return [text]
+    if level < len(_BOUNDARIES):
+        ends = [match.end() for match in _BOUNDARIES[level].finditer(text) if match.end() < len(text)]
+    else:
+        ends = [len(text) // 2]
+    if not ends:
+        return _split(text, size, measure, limit, level + 1, apart)
+    parts = [text[start:end] for start, end in zip([0, *ends], [*ends, len(text)], strict=True)]
+    sizes = measure(parts)
+    if level >= apart:
+        packed = _pack(parts, sizes, limit)
+        if 1 < len(packed) < len(parts):
+            parts, sizes = packed, measure(packed)  # joined, texts can have more tokens than they had apart
+    deeper = (_split(part, size, measure, limit, level + 1, apart) for part, size in zip(parts, sizes, strict=True))
+    return [piece for pieces in deeper for piece in pieces]
+
+
+def _pack(parts: list[str], sizes: list[int], limit: int) -> list[str]:
+    """Join neighbours into pieces near one size, so that the last is not a scrap."""
+    left = sum(sizes)
+    groups: list[list[str]] = []
+    filled = aim = 0.0
+    for part, size in zip(parts, sizes, strict=True):
+        if filled >= aim or filled + size > limit:
+            groups.append([])
+            filled, aim = 0, left / max(1, -(-left // limit))
+        groups[-1].append(part)
+        filled, left = filled + size, left - size
+    return ["".join(group) for group in groups]
