@@ -1,0 +1,212 @@
+"""A checkpoint here and in transformers: how closely they agree, and how fast each is."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fourfold.api import Folder, Model, load
+from fourfold.engine import Input
+from fourfold.engine.inputs import vocabulary
+from fourfold.errors import InputError
+from fourfold.spec import HeadName
+from fourfold.tasks import arguments
+from fourfold.tasks.reader import Reader, softmax
+from fourfold.tasks.windows import Frames, consecutive
+
+if TYPE_CHECKING:
+    from fourfold.analysis.oracle import Oracle
+
+T = TypeVar("T")
+
+SAMPLE = (
+    "The night train from Vienna reached Trieste forty minutes late, and nobody on board seemed to mind.",
+    "Why does bread go stale faster in the refrigerator than on the counter?",
+    "I wanted to like this camera, but the battery died after 90 photos and the menus are a maze.",
+    "Marta Okafor, who runs the harbour authority in Lagos, said on Tuesday that dredging would begin in March. "
+    "The work is expected to cost $12.5 million, and to let ships of up to 14 metres' draught dock at any tide.",
+    "Der alte Leuchtturm wurde 1887 gebaut. Aujourd'hui, c'est un petit musée.",
+    "def median(values):\n    ordered = sorted(values)\n    return ordered[len(ordered) // 2]",
+)
+WINDOW_TOKENS = 512  # a longer text is compared in pieces, since its logits may take gigabytes
+GREEDY_PROMPTS, GREEDY_TOKENS = 3, 16
+_TIMED_SECONDS = 0.3  # a run shorter than this is repeated
+
+log = logging.getLogger("fourfold")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most disagreement that a precision explains. Each head is judged by the measure that suits its output."""
+
+    max_error: float  # a lone score; and at float32, every head
+    kl: float  # probabilities
+    cosine: float  # vectors
+
+
+LIMITS = {
+    "float32": Limits(max_error=1e-4, kl=1e-4, cosine=0.99999),
+    "bfloat16": Limits(max_error=0.05, kl=0.01, cosine=0.999),
+    "int8": Limits(max_error=0.1, kl=0.03, cosine=0.995),
+    "int4": Limits(max_error=0.4, kl=0.5, cosine=0.9),
+}
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Tokens a second, one sequence at a time."""
+
+    fourfold: float
+    transformers: float
+
+
+@dataclass(frozen=True)
+class HeadReport:
+    head: str
+    max_error: float  # the largest difference, over the largest magnitude in transformers' output
+    cosine: float  # the mean over rows; for logits, once each row's mean is removed
+    kl: float | None  # the mean KL divergence from transformers' probabilities, in nats
+    top1: float | None  # the share of rows with the same best choice
+    speed: Speed
+    agrees: bool
+
+
+@dataclass(frozen=True)
+class GreedyReport:
+    same_tokens: int  # summed over prompts, each up to its first difference
+    tokens: int
+    speed: Speed
+    agrees: bool  # whether each first difference is a tie, as nearly as the logits' own error can tell
+
+
+@dataclass(frozen=True)
+class Report:
+    source: str
+    architecture: str
+    precision: str
+    device: str
+    threads: int
+    same_token_ids: bool | None  # None: the checkpoint has no tokenizer, and ran on random ids
+    heads: tuple[HeadReport, ...]
+    greedy: GreedyReport | None
+    limits: Limits
+    agrees: bool
+
+
+def check(model: Folder | Model, texts: str | Iterable[str] | None = None, **load_arguments: Any) -> Report:
+    """Compare every head of a model, and its greedy generation, with transformers in float32.
+
+    `model` is a loaded model, or a source to load with `load_arguments`. `texts` replaces the built-in sample.
+    """
+    sample = list(SAMPLE) if texts is None else arguments.strings(texts)[0]
+    if not any(map(str.strip, sample)):
+        raise InputError("There is no text to compare on. Give some, or leave it out for the built-in sample.")
+    if "adapter" in load_arguments:
+        raise InputError("check compares the checkpoint alone. Merge the adapter into it first, or leave it out.")
+    if not isinstance(model, Model):
+        model = load(model, **load_arguments)
+    elif load_arguments:
+        raise InputError(
+            f"This model is loaded already, so {', '.join(load_arguments)} cannot be set. Give its source."
+        )
+    checkpoint = model.checkpoint
+    if texts is not None and checkpoint.tokenizer is None:
+        raise InputError(f"{checkpoint.source} has no tokenizer. Leave the text out, to compare on random token ids.")
+
+    log.info("Running %s in transformers too.", checkpoint.source)
+    from fourfold.analysis import oracle
+
+    heads, greedy, same_ids = [], None, None
+    with oracle.settings(model.threads):
+        if checkpoint.tokenizer:
+            same_ids = checkpoint.tokenizer.encode_batch(sample) == oracle.tokenize(checkpoint, sample)
+        sequences = _sequences(model, sample)
+        for head in checkpoint.spec.heads:
+            theirs = oracle.Oracle(checkpoint, head, model.device)
+            report, largest_error = _compare_head(model, theirs, head, sequences)
+            heads.append(report)
+            if head == "tokens" and checkpoint.spec.decoder:
+                greedy = _compare_greedy(model, theirs, sequences[:GREEDY_PROMPTS], largest_error)
+            del theirs  # one of its models in memory at a time
+    agrees = same_ids is not False and all(each.agrees for each in (*heads, greedy) if each)
+    where = (checkpoint.source, model.architecture, model.precision, model.device, model.threads)
+    return Report(*where, same_ids, tuple(heads), greedy, LIMITS[model.precision], agrees)
+
+
+def _sequences(model: Model, texts: list[str]) -> list[list[int]]:
+    """Token ids with their special tokens, short enough to leave room for the greedy ones."""
+    spec, tokenizer = model.checkpoint.spec, model.checkpoint.tokenizer
+    limit = min(WINDOW_TOKENS, model.checkpoint.input_limit, max(spec.context - GREEDY_TOKENS, spec.context // 2))
+    if tokenizer is None:
+        count = min(vocabulary(spec, stack) for stack in spec.stacks.values())
+        random = np.random.default_rng(0)  # low ids are padding and the like, which transformers treats apart
+        return [random.integers(min(4, count - 1), count, min(length, limit)).tolist() for length in (8, 24, 64)]
+    frame = Frames(model.checkpoint).single
+    encoded = [ids for ids in tokenizer.encode_batch(texts, special_tokens=False) if ids]
+    return [frame.wrap(ids[w.start : w.stop]) for ids in encoded for w in consecutive(len(ids), limit - frame.size)]
+
+
+def _timed(run: Callable[[], T]) -> tuple[T, float]:
+    """The result and the best time. The first run warms up, and counts only if it is too long to repeat."""
+    times: list[float] = []
+    while len(times) < 5 and sum(times) < (_TIMED_SECONDS if len(times) > 1 else 10 * _TIMED_SECONDS):
+        start = time.perf_counter()
+        result = run()
+        times.append(time.perf_counter() - start)
+    return result, min(times)
+
+
+def _compare_head(model: Model, theirs: Oracle, head: HeadName, sequences: list[list[int]]) -> tuple[HeadReport, float]:
+    """The report, and the largest difference in the output's own units."""
+    reader = Reader(model.engine, Frames(model.checkpoint), head, None, False)
+    measures, seconds, error, scale = [], np.zeros(2), 0.0, 0.0
+    for ids in sequences:
+        item: Input = reader.pooled(ids) if reader.head.pooling else reader.input(ids, range(len(ids)))
+        ours, our_time = _timed(lambda: model.engine.forward(head, [item])[0])  # noqa: B023
+        expected, their_time = _timed(lambda: theirs.forward(item))  # noqa: B023
+        seconds += our_time, their_time
+        error = float(np.maximum(error, np.abs(ours - expected).max()))  # which, unlike max, keeps a NaN
+        scale = max(scale, float(np.abs(expected).max()))
+        measures.append(_measure(head, *((ours.T, expected.T) if head == "spans" else (ours, expected))))
+    cosine, kl, top1 = np.concatenate(measures, axis=1).mean(axis=1).tolist()
+    limits, max_error = LIMITS[model.precision], error / (scale or 1)
+    chooses = head != "embedding" and reader.width > 1
+    agrees = cosine >= limits.cosine if head == "embedding" else kl <= limits.kl
+    if model.precision == "float32" or (head != "embedding" and not chooses):
+        agrees = agrees and max_error <= limits.max_error
+    speed = Speed(*(sum(map(len, sequences)) / seconds).tolist())
+    return HeadReport(head, max_error, cosine, kl if chooses else None, top1 if chooses else None, speed, agrees), error
+
+
+def _measure(head: HeadName, ours: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.float64]:
+    """[3, rows]: the cosine, the KL divergence, and whether the best is the same."""
+    p, q = softmax(expected) + 1e-300, softmax(ours) + 1e-300
+    kl = np.maximum((p * np.log(p / q)).sum(axis=1), 0)
+    a, b = ours.astype(np.float64), expected.astype(np.float64)
+    if head != "embedding" and a.shape[1] > 2:  # a shift that all logits share means nothing, and would hide the rest
+        a, b = a - a.mean(axis=1, keepdims=True), b - b.mean(axis=1, keepdims=True)
+    cosine = ((a * b).sum(axis=1) + 1e-300) / (np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1) + 1e-300)
+    return np.stack([cosine, kl, ours.argmax(axis=1) == expected.argmax(axis=1)])
+
+
+def _compare_greedy(model: Model, theirs: Oracle, prompts: Sequence[list[int]], logit_error: float) -> GreedyReport:
+    count = min(GREEDY_TOKENS, model.checkpoint.spec.context - max(map(len, prompts)))
+    options: dict[str, Any] = {"temperature": 0, "beams": 1, "n": 1, "min_tokens": count, "max_tokens": count}
+    same, tokens, seconds, agrees = 0, 0, np.zeros(2), True
+    for prompt in prompts:
+        ours, our_time = _timed(lambda: model.generate(prompt, adapter=False, **options).token_ids)  # noqa: B023
+        (expected, scores), their_time = _timed(lambda: theirs.greedy(prompt, count))  # noqa: B023
+        seconds += our_time, their_time
+        step = next((step for step, token in enumerate(expected) if ours[step : step + 1] != [token]), len(expected))
+        same, tokens = same + step, tokens + len(expected)
+        if step < len(expected):
+            behind = scores[step].max() - scores[step, ours[step]] if step < len(ours) else math.inf
+            agrees = agrees and bool(behind <= 2 * logit_error)  # each of the two logits may be out by that much
+    return GreedyReport(same, tokens, Speed(*(tokens / seconds).tolist()), agrees)

@@ -1,0 +1,185 @@
+"""Every option, declared once. `--max-tokens` is the Python argument `max_tokens`.
+
+An option that is not given is not passed on, so defaults and ranges stay with the library.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    help: str
+    metavar: str = "TEXT"
+    parse: Callable[[str], Any] = str  # a ValueError from it is a usage error
+    form: Literal["value", "repeated", "flag", "switch", "argument", "arguments"] = "value"  # a switch has --no-NAME
+    short: str | None = None
+    panel: str = "Task"
+
+    @property
+    def spellings(self) -> list[str]:
+        dashed = self.name.replace("_", "-")
+        long = f"--{dashed}/--no-{dashed}" if self.form == "switch" else f"--{dashed}"
+        return [long, f"-{self.short}"] if self.short else [long]
+
+    @property
+    def usage(self) -> str:
+        if self.form in ("argument", "arguments"):
+            return self.metavar
+        return ", ".join(self.spellings) + ("" if self.form in ("flag", "switch") else f" {self.metavar}")
+
+
+def chosen(options: Iterable[Option], given: Mapping[str, Any]) -> dict[str, Any]:
+    return {option.name: given[option.name] for option in options if option.name in given}
+
+
+def _group(panel: str, *options: Option) -> tuple[Option, ...]:
+    return tuple(replace(option, panel=panel) for option in options)
+
+
+def _number(kind: Callable[[str], Any], description: str, least: int | None = None) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if least is None or kind(text) >= least:
+                return kind(text)
+        except ValueError:
+            pass
+        raise ValueError(f"{text!r} is not {description}.")
+
+    return parse
+
+
+integer = _number(int, "a whole number")
+count = _number(int, "a whole number of at least 1", least=1)
+real = _number(float, "a number")
+
+
+def token_ids(text: str) -> list[int]:
+    return [integer(each) for each in text.strip().strip("[]").replace(",", " ").split()]
+
+
+def _flag(name: str, help: str, short: str | None = None) -> Option:
+    return Option(name, help, form="flag", short=short)
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"{text!r} is not one of {', '.join(choices)}.")
+        return text
+
+    return parse
+
+
+def _truth_or_text(text: str) -> bool | str:
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise ValueError("the name is empty.")
+    return Path(text).expanduser()
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError(f"{name!r} is not a text encoding, such as cp1252, utf-16 or shift_jis.") from None
+    return name
+
+
+def _delimiter(text: str) -> str:
+    text = "\t" if text in ("tab", "\\t") else text
+    if len(text) != 1 or text in '"\r\n':
+        raise ValueError(f"{text!r} is not one character such as ';', or the word tab.")
+    return text
+
+
+def json_object(text: str) -> Any:
+    """The JSON itself, or the file that holds it."""
+    try:
+        return json.loads(text if text.lstrip().startswith("{") else Path(text).read_bytes())
+    except OSError as error:
+        raise ValueError(f"cannot read {text}: {error.strerror}.") from None
+    except ValueError as error:
+        raise ValueError(f"this is not JSON: {error}.") from None
+
+
+MODEL = Option("model", "A Hugging Face name or a folder.", "MODEL", form="argument")
+
+LOAD = _group(
+    "Loading",
+    Option("precision", "float32, bfloat16, int8 or int4. Default: the checkpoint's own.", "NAME"),
+    Option("device", "cpu, cuda or cuda:N. Default: a GPU if there is one.", "NAME"),
+    Option("threads", "Default: the cores that this process may use.", "N", count),
+    Option("backend", "native (default), or reference for plain PyTorch.", "NAME"),
+    Option("adapter", "A LoRA adapter in PEFT's layout.", "FOLDER"),
+    Option("kv", "The format of cached keys and values: float32 or bfloat16.", "NAME"),
+    Option("replay", "What a causal encoder-decoder runs on a prompt: exact (default) or full.", "NAME"),
+    Option(
+        "prefix_cache", "Whether prompts may share cached prefixes: true (default) or false.", "VALUE", _truth_or_text
+    ),
+    Option("speculate", "Speculative decoding. Default: false.", "VALUE", _truth_or_text),
+)
+
+GENERATION = _group(
+    "Generation (defaults are the checkpoint's)",
+    Option("max_tokens", "The most new tokens.", "N", integer),
+    Option("min_tokens", "The fewest new tokens.", "N", integer),
+    Option("temperature", "0 is greedy.", "X", real),
+    Option("top_k", "Sample among this many tokens.", "N", integer),
+    Option("top_p", "Sample among the likeliest tokens that sum to this.", "X", real),
+    Option("min_p", "Sample among tokens at least this fraction as likely as the best.", "X", real),
+    Option("seed", "Makes sampling repeatable.", "N", integer),
+    Option("stop", "End before this text. May be repeated.", form="repeated"),
+    Option("n", "Outputs for each input.", "N", integer, short="n"),
+    Option("beams", "The width of a beam search.", "N", integer),
+    Option("length_penalty", "Above 0, beam search favours longer outputs.", "X", real),
+    Option("early_stopping", "End a beam search once it has enough finished outputs.", form="switch"),
+    Option("repetition_penalty", "Above 1, tokens already seen are less likely.", "X", real),
+    Option("no_repeat_ngram_size", "Never repeat a run of this many tokens.", "N", integer),
+    Option("logprobs", "Report each token's log-probability, with this many alternatives.", "N", integer),
+    Option("json_schema", "Write JSON that fits this schema: a file, or the JSON itself.", "SCHEMA", json_object),
+)
+
+INPUT = Option(
+    "input", "A .txt, .csv, .tsv, .jsonl or .parquet file, or - for standard input.", "FILE", _path, short="i"
+)
+COLUMN = Option("column", "The column that holds the text.", "NAME")
+READING = _group(
+    "Input",
+    Option(
+        "format",
+        "text (one input a line), document (all one input), csv, tsv, jsonl or parquet. Default: by the extension.",
+        "NAME",
+        _one_of("text", "document", "csv", "tsv", "jsonl", "parquet"),
+    ),
+    Option("encoding", "Default: utf-8.", "NAME", _encoding),
+    Option("delimiter", "Default: the one that the header uses.", "CHAR", _delimiter),
+    Option("header_line", "The line that names the columns.", "N", count),
+    _flag("no_quotes", "Quotes in the table are ordinary characters."),
+)
+SOURCE = _group("Input", INPUT, COLUMN, *READING)
+
+PRINTING = _group(
+    "Output",
+    _flag("json", "Print JSON with the Python field names, one object for each input."),
+    _flag("quiet", "Show no notices or progress.", short="q"),
+)
+BULK = _group(
+    "Output",
+    Option(
+        "output", "A .jsonl, .csv, .tsv, .parquet or .npy file. An unfinished one resumes.", "FILE", _path, short="o"
+    ),
+    _flag("overwrite", "Replace the output file, unless it is this job's and unfinished."),
+    Option("result_prefix", "Put this before the name of each result's column."),
+    _flag("keep_going", "Give a bad row an error field and go on. The exit status is then 3."),
+    Option("batch_size", "Inputs handed to the model, and saved, at a time.", "N", count),
+)
