@@ -166,6 +166,11 @@ class Pointer:
     def view(self, element: ir.Type) -> Pointer:
         return Pointer(self.raw, element)
 
+    def held(self) -> Pointer:
+        """The same address in a register of its own, which LLVM will not work out again from its parts."""
+        signature = ir.FunctionType(ADDRESS, [ADDRESS])
+        return Pointer(current.builder.asm(signature, "", "=r,0", [self.raw], side_effect=False), self.element)
+
     @property
     def address(self) -> Value:
         return Value(current.builder.ptrtoint(self.raw, I64))
@@ -247,6 +252,13 @@ def maximum(a: Operand, b: Operand) -> Value:
 def minimum(a: Operand, b: Operand) -> Value:
     first, second = map(Value, _alike(a, b))
     return select(first < second, first, second)
+
+
+def pinned(vector: Value) -> Value:
+    """The vector, computed before any later load. Otherwise LLVM moves loads up until it runs out of registers."""
+    raw, register = vector.raw, "v" if current.target.machine == "x86_64" else "w"
+    signature = ir.FunctionType(raw.type, [raw.type])
+    return Value(current.builder.asm(signature, "", f"={register},0,~{{memory}}", [raw], side_effect=True))
 
 
 def ceil_div(count: Any, unit: Any) -> Any:

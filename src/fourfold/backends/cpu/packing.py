@@ -5,8 +5,6 @@ ruin it. So the kernel first subtracts each input channel's mean, balances it ag
 blocks of channels by a Hadamard matrix, which leaves numbers that look normal. All three are undone here.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -35,12 +33,12 @@ def balance(weight: Tensor, channels: Channels | None) -> Tensor:
 
 def strips(
     dot: Dot, weight: Tensor, bias: Tensor | None, scale: float, gated: bool, balanced: Tensor | None
-) -> Iterator[NDArray[np.uint8]]:
+) -> list[NDArray[np.uint8]]:
     """The packed matrix, in pieces."""
     halves = 2 if gated else 1
     width, chunk = len(weight) // halves, _chunk_rows(weight)
     biases = torch.zeros(len(weight)) if bias is None else bias.float()
-    chunks = []
+    chunks, run_starts = [], []
     for start in range(0, width, chunk):
         rows, chunk_biases = (
             _interleave(t.unflatten(0, (halves, -1))[:, start : start + chunk]) for t in (weight, biases)
@@ -52,8 +50,10 @@ def strips(
             chunk_biases = chunk_biases - scale * rows @ balanced[1]
             rows, units = (round_to_int4 if isinstance(dot, Int4) else round_to_int8)(dot, rotate(rows, dot.lanes))
             scales, starts = scales * units / BLOCK, -dot.input_zero * rows.sum(1, dtype=torch.int32)
+            if dot.narrow:
+                run_starts.append(_run_starts(dot, rows))
         chunks.append(_lay_out(dot, rows, scales, chunk_biases, starts))
-    return (banks[bank] for bank in range(BANKS) for banks in chunks)
+    return [*(banks[bank] for bank in range(BANKS) for banks in chunks), *run_starts]
 
 
 def rotate(rows: Tensor, lanes: int) -> Tensor:
@@ -97,6 +97,11 @@ def _lay_out(dot: Dot, rows: Tensor, scales: Tensor, biases: Tensor, starts: Ten
     words = rows.contiguous().view(torch.int32)
     lines = torch.cat([words, *(each.view(torch.int32)[:, None] for each in (scales, biases, starts))], dim=1)
     return lines.unflatten(0, (-1, BANKS, BANK_COLUMNS)).permute(1, 0, 3, 2).contiguous().numpy().view(np.uint8)
+
+
+def _run_starts(dot: Int8, rows: Tensor) -> NDArray[np.uint8]:
+    sums = rows.view(-1, STRIP, rows.shape[1] // (4 * dot.RUN), dot.RUN, 2, 2).sum((3, 5), dtype=torch.int32)
+    return (-dot.input_zero * sums).to(torch.int16).transpose(1, 2).contiguous().numpy().view(np.uint8)
 
 
 def _interleave(halves: Tensor) -> Tensor:

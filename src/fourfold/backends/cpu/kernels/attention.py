@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from fourfold.backends.cpu.kernels.dots import TILE_ROWS, Dot, dot_for
 from fourfold.backends.cpu.kernels.functions import LOG2_E, exp2
-from fourfold.backends.cpu.kernels.matmul import tiles
+from fourfold.backends.cpu.kernels.matmul import Tiles
 from fourfold.backends.cpu.kernels.pages import CHANNELS, Group, Head, HeadLayout
 from fourfold.backends.cpu.kernels.step import Bytes, Float, Floats, Matrix, Table, Thread, given, kernel
 from fourfold.backends.cpu.language import (
@@ -149,7 +149,7 @@ def attend(
                     )
         first, stop = task.first_key(rows * 0) // KEY_BLOCK, ceil_div(task.stop_key(rows - 1), KEY_BLOCK)
         for block in loop(select(is_split, piece, first), select(is_split, piece + 1, stop)):
-            for row, height in tiles(rows):
+            for row, height in Tiles(rows):
                 _attend_tile(task, row, height, block * KEY_BLOCK)
         with when(piece_count.equals(1)):
             _finish(state, layout, group, number, heads, sharing, partial, out)

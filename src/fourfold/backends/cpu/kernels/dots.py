@@ -5,6 +5,8 @@ for consecutive inputs. One step of a tile multiplies such vectors by those inpu
 """
 
 from collections.abc import Sequence
+from functools import cache
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -22,6 +24,7 @@ from fourfold.backends.cpu.language import (
     constant,
     current,
     fma,
+    pinned,
     zeros,
 )
 from fourfold.backends.cpu.target import Target
@@ -71,11 +74,13 @@ class Dot:
         columns: Sequence[Pointer],  # bytes: each vector of weights for this step
     ) -> None:
         for part in range(self.parts):
-            weights = [self.weights(column, part) for column in columns]
-            for row, totals in zip(rows, sums, strict=True):
-                inputs = self.inputs(row + 4 * part)
-                for total, vector in zip(totals, weights, strict=True):
-                    total.set(self.accumulate(total, inputs, vector))
+            # The shorter side of the tile is held in registers while the longer passes through one.
+            inputs = cache(lambda row, part=part: self.inputs(rows[row] + 4 * part))
+            weights = cache(lambda column, part=part: self.weights(columns[column], part))
+            places = product(range(len(rows)), range(len(columns)))
+            for row, column in sorted(places, key=lambda place: place[len(rows) < len(columns)]):
+                total = sums[row][column]
+                total.set(pinned(self.accumulate(total, inputs(row), weights(column))))
 
 
 class WidenedBFloat16(Dot):

@@ -4,10 +4,14 @@ A task is a strip of 64 output columns. Each quarter of a strip lies in a differ
 line for each step, then a line each of scales, biases and starting values for integer sums. Reading four long
 streams at once draws up to 1.7 times the memory bandwidth of reading one. A gated strip is 32 columns of the gate,
 then the same 32 of what it multiplies.
+
+Where sums are 16 bits wide (see `Int8`), the banks are followed by a line for each strip, run and bank: what the
+run's sums start from, so that they wrap round to the sum of signed products.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from fourfold.backends.cpu.kernels.dots import TILE_ROWS, Dot, Int8, dot_for
 from fourfold.backends.cpu.kernels.functions import ACTIVATIONS
@@ -25,7 +29,6 @@ from fourfold.backends.cpu.language import (
     Variable,
     cases,
     ceil_div,
-    constant,
     current,
     either,
     fma,
@@ -44,15 +47,24 @@ _LINE = 4 * BANK_COLUMNS
 _SCALES, _BIASES, _STARTS, _TAIL_LINES = range(4)
 _BLOCK_ROWS = 43 * TILE_ROWS
 _BLOCK_BYTES = 256 * 1024  # of prepared rows, which stay in L2 while the weights stream past
+_FEW_ROWS = 8 * TILE_ROWS
+_CHUNK, _FEW_ROWS_CHUNK = 384, 16  # steps. Their weights stay in L2, or L1, for every tile
 _STREAM_AHEAD = 512  # bytes. Further is slower: it takes the place of the hardware's own prefetching
 
 
-def tiles(rows: Value) -> Iterator[tuple[Value, Value]]:
-    """Split rows into tiles of nearly equal height, as (first row, height)."""
-    count = ceil_div(rows, TILE_ROWS)
-    short, taller = rows // count, rows % count
-    for index in loop(count):
-        yield index * short + minimum(index, taller), short + (index < taller).to(I64, signed=False)
+class Tiles:
+    """Rows split into tiles of nearly equal height. A loop over it gives each one's first row and height."""
+
+    def __init__(self, rows: Value) -> None:
+        self.count = ceil_div(rows, TILE_ROWS)
+        self.short, self.taller = rows // self.count, rows % self.count
+
+    def __iter__(self) -> Iterator[tuple[Value, Value]]:
+        row = Variable(0)
+        for index in loop(self.count):
+            height = self.short + (index < self.taller).to(I64, signed=False)
+            yield row.get(), height
+            row += height
 
 
 @dataclass
@@ -61,6 +73,7 @@ class _Strip:
     first: Pointer
     bank_bytes: Value
     steps: Value
+    run_starts: Pointer
 
     def line(self, bank: Index, step: Index) -> Pointer:
         return self.first + self.bank_bytes * bank + step * _LINE
@@ -70,20 +83,11 @@ class _Strip:
         columns = (divmod(index * self.dot.lanes, BANK_COLUMNS) for index in range(count))
         return [self.line(bank + later, step) + 4 * column for later, column in columns]
 
-
-class _Prefetcher:
-    """Fetches the next strip at an even pace, so that memory is busy throughout this one."""
-
-    def __init__(self, strip: _Strip, calls: Value) -> None:
-        lines = strip.steps + _TAIL_LINES
-        self.strip, self.next, self.pace = strip, Variable(lines << 16), ceil_div(lines << 16, calls)
-
-    def __call__(self) -> None:
-        start = self.next >> 16
-        self.next += self.pace
-        for step in loop(start, self.next >> 16):
-            for bank in range(BANKS):
-                self.strip.line(bank, step).prefetch(level=2)
+    def starts(self, count: int) -> list[Value]:
+        """Integer sums begin by undoing the offset of unsigned inputs."""
+        if not self.dot.integer:
+            return [zeros(F32, self.dot.lanes)] * count
+        return [at.view(I32).load(self.dot.lanes) for at in self.vectors(0, self.steps + _STARTS, count)]
 
 
 @kernel
@@ -111,13 +115,14 @@ def matmul(
         block, number = task // strips, task % strips
         first = rows.count * block // blocks
         count = rows.count * (block + 1) // blocks - first
-        strip = _Strip(dot, weights + number * strip_bytes, strips * strip_bytes, steps)
+        run_starts = weights + (strips * strip_bytes + number * (steps * dot.parts // Int8.RUN) * _LINE) * BANKS
+        strip = _Strip(dot, weights + number * strip_bytes, strips * strip_bytes, steps, run_starts)
         block_inputs = Matrix((inputs[first].view(I8) + HEADER).address, inputs.stride)
-        for single in either(count.equals(1)):
-            if single:
-                _one_row(strip, block_inputs[0].view(I8), sums)
-            else:
-                _many_rows(strip, block_inputs, count, sums, thread.scratch)
+        with when(count.equals(1)):
+            _one_row(strip, block_inputs[0].view(I8), sums)
+        with when(count > 1):
+            for few in either(count <= _FEW_ROWS):
+                _rows(strip, block_inputs, count, sums, few)
 
         scales, biases = (local(F32, STRIP) for _ in range(2))
         for bank in range(BANKS):
@@ -135,85 +140,83 @@ def matmul(
             (out[row] + column).store(y * halves[1] if gated else y)
 
 
-def _start(strip: _Strip, bank: Index, rows: int, count: int) -> list[list[Variable]]:
-    """Integer sums begin by undoing the offset of unsigned inputs."""
-    if not strip.dot.integer:
-        return strip.dot.sums(rows, count)
-    starts = strip.vectors(bank, strip.steps + _STARTS, count)
-    return [[Variable(start.view(I32).load(strip.dot.lanes)) for start in starts] for _ in range(rows)]
-
-
-def _spill(totals: list[list[Variable]], sums: Pointer) -> None:
-    for row, vectors in enumerate(totals):
-        for index, total in enumerate(vectors):
-            (sums + row * STRIP + index * total.lanes).store(total)
-
-
 def _one_row(strip: _Strip, inputs: Pointer, sums: Pointer) -> None:
     """As fast as the weights arrive, so all the banks are read together."""
-    dot = strip.dot
-    totals = _start(strip, 0, 1, STRIP // dot.lanes)
+    dot, count = strip.dot, STRIP // strip.dot.lanes
+    totals = [[Variable(start) for start in strip.starts(count)]]
     for step in loop(strip.steps):
         for bank in range(BANKS):
             (strip.line(bank, step) + _STREAM_AHEAD).prefetch()
-        dot.step(totals, [inputs + step * (4 * dot.parts)], strip.vectors(0, step, STRIP // dot.lanes))
-    _spill(totals, sums)
+        dot.step(totals, [inputs + step * (4 * dot.parts)], strip.vectors(0, step, count))
+    for index, total in enumerate(totals[0]):
+        (sums + index * dot.lanes).store(total)
 
 
-def _many_rows(strip: _Strip, inputs: Matrix, count: Value, sums: Pointer, scratch: Pointer) -> None:
+def _rows(strip: _Strip, inputs: Matrix, count: Value, sums: Pointer, few: bool) -> None:
+    """A chunk of steps at a time. A few tiles would wait on memory, so they fetch the next chunk between them."""
     dot, target = strip.dot, strip.dot.target
-    narrow, run = isinstance(dot, Int8) and dot.narrow, Int8.RUN // dot.parts
-    prefetch = _Prefetcher(strip, STRIP // target.panel * ceil_div(count, TILE_ROWS) * (strip.steps // run))
-    for bank in loop(0, BANKS, target.panel // BANK_COLUMNS):
-        if narrow:
-            _narrow_starts(strip, bank, scratch.view(I16))
-        for row, height in tiles(count):
-            results = sums + row * STRIP + bank * BANK_COLUMNS
-            for rows in cases(height, range(2, TILE_ROWS + 1)):
-                starts = [inputs[row + index].view(I8) for index in range(rows)]
-                if narrow:
-                    _narrow_tile(strip, bank, starts, scratch.view(I16), results, prefetch)
-                    continue
-                totals = _start(strip, bank, rows, target.vectors)
-                for begin in loop(0, strip.steps, run):
-                    prefetch()
-                    for first in loop(begin, begin + run, 2):
-                        for step in (first, first + 1):
-                            row_inputs = [start + step * (4 * dot.parts) for start in starts]
-                            dot.step(totals, row_inputs, strip.vectors(bank, step, target.vectors))
-                _spill(totals, results)
+    narrow = isinstance(dot, Int8) and dot.narrow
+    starts = [zeros(I32, dot.lanes)] * (STRIP // dot.lanes) if narrow else strip.starts(STRIP // dot.lanes)
+    for row in loop(count):
+        for index, start in enumerate(starts):
+            (sums + row * STRIP + index * dot.lanes).store(start)
+    tiles, banks = Tiles(count), target.panel // BANK_COLUMNS
+    chunk, pace = _FEW_ROWS_CHUNK if few else _CHUNK, _LINE // tiles.count
+    for first in loop(0, strip.steps, chunk):
+        stop = minimum(first + chunk, strip.steps)
+        ahead = Variable(stop * _LINE)
+        for row, height in tiles:
+            for rows in cases(height, range(2 if few else TILE_ROWS - 1, TILE_ROWS + 1)):
+                row_inputs = [inputs[row + index].view(I8).held() for index in range(rows)]
+                for bank in loop(0, BANKS, banks):
+                    corner = sums + row * STRIP + bank * BANK_COLUMNS
+                    places = [
+                        [corner + (r * STRIP + v * dot.lanes) for v in range(target.vectors)] for r in range(rows)
+                    ]
+                    tile = _Tile(strip, bank, row_inputs, places, Variable(ahead) if few else None, pace)
+                    tile.add_narrow(first, stop) if narrow else tile.add(first, stop)
+            ahead += (stop - first) * pace
 
 
-def _narrow_starts(strip: _Strip, bank: Value, out: Pointer) -> None:
-    """What each run's 16-bit sums start from, so that they wrap round to the sum of signed products."""
-    dot = strip.dot
-    assert isinstance(dot, Int8)
-    run, offset = dot.RUN // dot.parts, constant(I8, [-128] * 32)
-    for index in loop(strip.steps // run):
-        for vector, column in enumerate(strip.vectors(bank, index * run, 2)):
-            total = zeros(I16, 16)
-            for step in range(run):
-                for part in range(dot.parts):
-                    total = total - dot.pair_products(offset, dot.weights(column + step * _LINE, part))
-            (out + (index * 2 + vector) * 16).store(total)
+@dataclass
+class _Tile:
+    strip: _Strip
+    bank: Value
+    inputs: list[Pointer]
+    sums: list[list[Pointer]]
+    ahead: Variable | None  # the offset in a bank that is fetched next
+    pace: Value
 
+    def _steps(self, begin: Value, count: int) -> Iterator[tuple[list[Pointer], list[Pointer]]]:
+        """The inputs and the weights of each of `count` steps."""
+        strip, dot = self.strip, self.strip.dot
+        rows = [row + begin * (4 * dot.parts) for row in self.inputs]
+        columns = strip.vectors(self.bank, begin, dot.target.vectors)
+        for step in range(count):
+            if self.ahead is not None:
+                for later in range(dot.target.panel // BANK_COLUMNS):
+                    (strip.line(self.bank + later, 0) + self.ahead).prefetch(level=2)
+                self.ahead += self.pace
+            yield [row + 4 * dot.parts * step for row in rows], [column + _LINE * step for column in columns]
 
-def _narrow_tile(
-    strip: _Strip, bank: Value, inputs: list[Pointer], starts: Pointer, sums: Pointer, prefetch: _Prefetcher
-) -> None:
-    """The 16-bit sums fill the registers, so the 32-bit ones are kept in memory."""
-    dot = strip.dot
-    assert isinstance(dot, Int8)
-    run = dot.RUN // dot.parts
-    _spill(dot.sums(len(inputs), 2), sums)
-    for index in loop(strip.steps // run):
-        prefetch()
-        begin = [(starts + (index * 2 + vector) * 16).load(16) for vector in range(2)]
-        totals = [[Variable(vector) for vector in begin] for _ in inputs]
-        rows, columns = [row + index * (4 * dot.RUN) for row in inputs], strip.vectors(bank, index * run, 2)
-        for step in range(run):
-            dot.narrow_step(totals, [row + 4 * dot.parts * step for row in rows], [c + _LINE * step for c in columns])
-        for row, vectors in enumerate(totals):
-            for vector, total in enumerate(vectors):
-                wide = sums + row * STRIP + vector * 8
-                wide.store(wide.load(8) + dot.widen(total))
+    def add(self, first: Value, stop: Value) -> None:
+        dot = self.strip.dot
+        totals = [[Variable(place.load(dot.lanes)) for place in row] for row in self.sums]
+        for step in loop(first, stop, 2):
+            for rows, columns in self._steps(step, 2):
+                dot.step(totals, rows, columns)
+        for place, total in zip(chain(*self.sums), chain(*totals), strict=True):
+            place.store(total)
+
+    def add_narrow(self, first: Value, stop: Value) -> None:
+        """The 16-bit sums fill the registers, so each run adds them to the 32-bit ones in memory."""
+        dot = self.strip.dot
+        assert isinstance(dot, Int8)
+        run = dot.RUN // dot.parts
+        for begin in loop(first, stop, run):
+            starts = (self.strip.run_starts + (begin // run * BANKS + self.bank) * _LINE).view(I16)
+            totals = [[Variable((starts + 16 * vector).load(16)) for vector in range(2)] for _ in self.inputs]
+            for rows, columns in self._steps(begin, run):
+                dot.narrow_step(totals, rows, columns)
+            for place, total in zip(chain(*self.sums), chain(*totals), strict=True):
+                place.store(place.load(dot.lanes) + dot.widen(total))
