@@ -81,11 +81,7 @@ class Engine:
         self, prompts: Iterable[Sequence[int]], options: Options, adapter: Adapter | None = None, reply: bool = False
     ) -> list[list[Generation]]:
         """Each prompt's `n` outputs. An encoder-decoder's prompt is its source. A `reply` starts a text of its own."""
-        grammar = self._grammar(options)
-        searches: list[list[Search]] = []
-        for index, prompt in enumerate(prompts):
-            with blaming(index):
-                searches.append(self._searches(self._brief(prompt, options, grammar, reply)))
+        searches = self.prepare(prompts, options, reply)
         self.driver.run(Job("tokens", adapter, [search for group in searches for search in group]))
         return [[result for search in group for result in search.results()] for group in searches]
 
@@ -96,6 +92,14 @@ class Engine:
             raise InputError(f"A stream is one text, so n cannot be {options.n}. Use generate for several.")
         (search,) = self._searches(self._brief(prompt, options, self._grammar(options), reply))
         return Stream(self.driver, search, adapter)
+
+    def prepare(self, prompts: Iterable[Sequence[int]], options: Options, reply: bool = False) -> list[list[Search]]:
+        """Each prompt's checked requests, for a caller who submits the job and runs `driver.step` itself."""
+        grammar, searches = self._grammar(options), []
+        for index, prompt in enumerate(prompts):
+            with blaming(index):
+                searches.append(self._searches(self._brief(prompt, options, grammar, reply)))
+        return searches
 
     def _brief(self, ids: Sequence[int], options: Options, grammar: Grammar | None, reply: bool) -> Brief:
         spec, speller = self.spec, self._speller

@@ -1,5 +1,7 @@
 """A forward pass over given tokens."""
 
+from __future__ import annotations
+
 from array import array
 from collections.abc import Callable
 from typing import Any

@@ -1,5 +1,7 @@
 """What may come next: the bans and penalties that apply before a token is chosen."""
 
+from __future__ import annotations
+
 import numpy as np
 
 from fourfold.engine.options import Options

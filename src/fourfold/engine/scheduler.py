@@ -121,7 +121,7 @@ class Scheduler:
         self.pool.clear()
         self._lanes, self._holders, self._starved = {}, {}, None
         for job in list(self._jobs):
-            for request in job.requests:
+            for request in () if job.cancelled or job.error else job.requests:
                 if not request.done:
                     request.repair()
                 request.source_pages = array("i")

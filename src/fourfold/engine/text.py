@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from copy import copy
 from functools import cached_property
@@ -9,6 +10,7 @@ from functools import cached_property
 from fourfold.families.tokenizer import Tokenizer
 
 _BROKEN = "\ufffd"  # what decoding gives for part of a character
+_LOOSE_END = re.compile(r" [ n'vr]*\Z")  # a space that the next token may close up, as in " ." and " n't"
 _MOST_PENDING = 64  # after this many tokens, the rest of a character is not coming
 
 
@@ -69,7 +71,7 @@ class Transcript:
             return ""
         self._pending = [*self._pending, token]  # a new list, so that forks can share the old one
         text = self._speller.after(self._before, self._pending)
-        if text.endswith(_BROKEN) and len(self._pending) < _MOST_PENDING:
+        if len(self._pending) < _MOST_PENDING and self._may_change(text):
             return ""
         self._before, self._pending = self._pending, []
         return self._release(text, final=False) if self._stops else text
@@ -80,6 +82,14 @@ class Transcript:
 
     def fork(self) -> Transcript:
         return copy(self)
+
+    def _may_change(self, text: str) -> bool:
+        if not text or text.endswith(_BROKEN):
+            return True
+        tokenizer = self._speller.tokenizer
+        return tokenizer.cleans_spaces and bool(
+            _LOOSE_END.search(tokenizer.backend.decode(self._before + self._pending))
+        )
 
     def _release(self, text: str, final: bool) -> str:
         text = self._held + text

@@ -9,7 +9,6 @@ from fourfold.errors import Error, InputError
 from fourfold.families import Adapter
 from fourfold.tasks.abilities import tokenizer_of
 from fourfold.tasks.chat import chat_prompt
-from fourfold.tasks.generate import encode
 from fourfold.tasks.pieces import split
 
 _SEAM_TOKENS = 2  # a text can gain tokens where it meets the instruction
@@ -27,7 +26,7 @@ class Instruction:
     def prompts(self, texts: Sequence[str]) -> list[list[int]]:
         checkpoint = self.engine.checkpoint
         if checkpoint.spec.architecture == "encoder-decoder":
-            return encode(checkpoint, [self.prefix + text for text in texts])
+            return tokenizer_of(checkpoint).encode_batch([self.prefix + text for text in texts])
         return [chat_prompt(checkpoint, [{"role": "user", "content": self.prefix + text}]) for text in texts]
 
     def pieces(self, texts: Sequence[str], by_sentence: bool = False) -> list[list[tuple[str, list[int]]]]:
@@ -44,7 +43,7 @@ class Instruction:
 
     def _measure(self, texts: list[str]) -> list[int]:
         stripped = [text.strip() for text in texts]
-        return list(map(len, encode(self.engine.checkpoint, stripped, special_tokens=False)))
+        return list(map(len, tokenizer_of(self.engine.checkpoint).encode_batch(stripped, special_tokens=False)))
 
     def _room(self) -> int:
         used = len(self.prompts([""])[0]) + _SEAM_TOKENS

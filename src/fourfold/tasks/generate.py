@@ -33,7 +33,7 @@ def shaped(results: list[list[Generation]], options: Options) -> list[Any]:
 def encode_prompts(checkpoint: Checkpoint, prompts: Sequence[Text], numbered: bool = True) -> list[Sequence[int]]:
     """Texts become ids, special tokens included. Ids stay as they are."""
     texts = [prompt for prompt in prompts if isinstance(prompt, str)]
-    encoded = iter(encode(checkpoint, texts))
+    encoded = iter(tokenizer_of(checkpoint).encode_batch(texts) if texts else ())
     results = [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]
     if checkpoint.spec.architecture == "encoder-decoder":
         for index, (prompt, ids) in enumerate(zip(prompts, results, strict=True)):
@@ -44,9 +44,3 @@ def encode_prompts(checkpoint: Checkpoint, prompts: Sequence[Text], numbered: bo
                     index if numbered else None,
                 )
     return results
-
-
-def encode(checkpoint: Checkpoint, texts: list[str], special_tokens: bool = True) -> list[list[int]]:
-    if len(texts) > 1:
-        return tokenizer_of(checkpoint).encode_batch(texts, special_tokens)
-    return [tokenizer_of(checkpoint).encode(text, special_tokens) for text in texts]  # one needs no thread pool
