@@ -6,7 +6,7 @@ from typing import Protocol, TypeAlias
 
 from fourfold.batch import PAGE_TOKENS, pages_for
 
-Ints: TypeAlias = "array[int]"
+Ints: TypeAlias = array  # of int32; Python 3.11 cannot subscript it
 
 _NO_PAGE = -1
 _FIRST_RESERVE = 16
