@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, overload
 
@@ -14,21 +13,29 @@ from numpy.typing import NDArray
 from fourfold.backends import Settings, open_backend
 from fourfold.backends.base import KVFormat
 from fourfold.backends.machine import cores
-from fourfold.engine import Engine
+from fourfold.engine import Engine, Generation, Stream
 from fourfold.errors import Error, InputError
-from fourfold.families import Adapter, Checkpoint, open_checkpoint
-from fourfold.spec import Architecture, Precision
+from fourfold.families import Checkpoint, open_checkpoint
+from fourfold.spec import Architecture, HeadName, Precision
 from fourfold.tasks import arguments
+from fourfold.tasks.abilities import require
 from fourfold.tasks.adapters import Adapters
 from fourfold.tasks.answer import answer
+from fourfold.tasks.answer_freely import answer_freely
 from fourfold.tasks.arguments import Pair
+from fourfold.tasks.chat import Messages, chat, stream_chat
 from fourfold.tasks.classify import HYPOTHESIS, classify, classify_zero_shot, rerank, rerank_scale
 from fourfold.tasks.devices import choose_device
 from fourfold.tasks.embed import embed
 from fourfold.tasks.fill import fill
 from fourfold.tasks.findings import Label, Ranked, Span
+from fourfold.tasks.generate import generate, stream
 from fourfold.tasks.reader import Reader
+from fourfold.tasks.score import Score, logits, score
+from fourfold.tasks.summarize import summarize
 from fourfold.tasks.tag import tag
+from fourfold.tasks.translate import translate
+from fourfold.tasks.windows import Frames
 
 __all__ = ["Generation", "Label", "Model", "Ranked", "Score", "Span", "load"]
 
@@ -118,6 +125,7 @@ class Model:
         self.engine = engine
         self.settings = settings
         self._adapters = adapters
+        self._frames = Frames(engine.checkpoint)
 
     def __repr__(self) -> str:
         return f"<Model {self.checkpoint.source}: {self.architecture}, {self.precision} on {self.device}>"
@@ -147,8 +155,11 @@ class Model:
         """What the scores from `rerank` are, which the checkpoint decides."""
         return rerank_scale(self.checkpoint)
 
-    def _reader(self, task: str, adapter: AdapterChoice, truncate: bool = False) -> Reader:
-        return Reader(self.engine, task, self._adapters.choose(adapter), arguments.flag("truncate", truncate))
+    def _reader(self, task: str, head: HeadName, adapter: AdapterChoice, truncate: bool = False) -> Reader:
+        require(self.checkpoint, task)
+        return Reader(
+            self.engine, self._frames, head, self._adapters.choose(adapter), arguments.flag("truncate", truncate)
+        )
 
     def embed(
         self,
@@ -164,7 +175,7 @@ class Model:
         such as "query: ", and "" turns the default one off. Token ids are read as they are, with nothing added.
         """
         items, single = arguments.strings_or_ids(texts)
-        return _shaped(single, embed, self._reader("embed", adapter, truncate), items, prompt)
+        return _shaped(single, embed, self._reader("embed", "embedding", adapter, truncate), items, prompt)
 
     @overload
     def classify(  # type: ignore[overload-overlap]
@@ -205,7 +216,7 @@ class Model:
         each label alone, so that the scores need not sum to 1; by default the checkpoint decides.
         """
         items, single = arguments.strings_or_pairs(texts)
-        reader = self._reader("classify", adapter, truncate)
+        reader = self._reader("classify", "classes", adapter, truncate)
         multi_label = None if multi_label is None else arguments.flag("multi_label", multi_label)
         if labels is not None:
             template = HYPOTHESIS if hypothesis_template is None else hypothesis_template
@@ -223,7 +234,7 @@ class Model:
     ) -> list[Label] | list[list[Label]]:
         """The likeliest tokens for the text's one mask token, with their probabilities."""
         items, single = arguments.strings(texts)
-        return _shaped(single, fill, self._reader("fill", adapter), items, arguments.count("top_k", top_k))
+        return _shaped(single, fill, self._reader("fill", "tokens", adapter), items, arguments.count("top_k", top_k))
 
     def rerank(
         self,
@@ -240,7 +251,9 @@ class Model:
         """
         items, _ = arguments.strings(documents, "The document")
         top_k = None if top_k is None else arguments.count("top_k", top_k)
-        return rerank(self._reader("rerank", adapter, truncate), arguments.string(query, "The query"), items)[:top_k]
+        return rerank(
+            self._reader("rerank", "classes", adapter, truncate), arguments.string(query, "The query"), items
+        )[:top_k]
 
     @overload
     def tag(self, texts: str, *, adapter: AdapterChoice = None) -> list[Span]: ...  # type: ignore[overload-overlap]
@@ -249,7 +262,7 @@ class Model:
     def tag(self, texts: str | Iterable[str], *, adapter: AdapterChoice = None) -> list[Span] | list[list[Span]]:
         """The entities in a text of any length, in order. A span is whole words, and its score is their mean."""
         items, single = arguments.strings(texts)
-        return _shaped(single, tag, self._reader("tag", adapter), items)
+        return _shaped(single, tag, self._reader("tag", "tags", adapter), items)
 
     @overload
     def answer(  # type: ignore[overload-overlap]
@@ -286,8 +299,13 @@ class Model:
             raise InputError(f"There are {len(questions)} questions and {len(contexts)} contexts. Give one for each.")
         questions = questions * len(contexts) if one_question else questions
         contexts = contexts * len(questions) if one_context else contexts
-        reader, top_k = self._reader("answer", adapter), arguments.count("top_k", top_k)
-        return _shaped(one_question and one_context, answer, reader, questions, contexts, top_k, **options)
+        single, top_k = one_question and one_context, arguments.count("top_k", top_k)
+        if "spans" in self.checkpoint.spec.heads:
+            return _shaped(
+                single, answer, self._reader("answer", "spans", adapter), questions, contexts, top_k, **options
+            )
+        chosen = self._adapters.choose(adapter)
+        return _shaped(single, answer_freely, self.engine, questions, contexts, top_k, adapter=chosen, **options)
 
     @overload
     def generate(self, prompts: str | TokenIds, *, adapter: AdapterChoice = None, **options: Any) -> Generation: ...  # type: ignore[overload-overlap]
@@ -307,16 +325,25 @@ class Model:
         items, single = arguments.strings_or_ids(prompts)
         return _shaped(single, generate, self.engine, items, adapter=self._adapters.choose(adapter), **options)
 
-    def stream(self, prompt: str | TokenIds, *, adapter: AdapterChoice = None, **options: Any) -> Iterator[str]:
+    def stream(self, prompt: str | TokenIds, *, adapter: AdapterChoice = None, **options: Any) -> Stream:
         """The text of `generate`, piece by piece as it is written. Closing the iterator stops the work."""
         items, single = arguments.strings_or_ids(prompt)
         if not single:
             raise InputError(f"stream takes one prompt, not a list of {len(items)}. Use generate for several.")
         return stream(self.engine, items[0], adapter=self._adapters.choose(adapter), **options)
 
-    def chat(self, messages: Sequence[Mapping[str, Any]], *, adapter: AdapterChoice = None, **options: Any) -> Generation:
-        """The assistant's next turn, after messages such as {"role": "user", "content": "Hello"}."""
-        return _shaped(True, chat, self.engine, [messages], adapter=self._adapters.choose(adapter), **options)
+    def chat(self, messages: Messages | Sequence[Messages], *, adapter: AdapterChoice = None, **options: Any) -> Any:
+        """The assistant's next turn, after messages such as {"role": "user", "content": "Hello"}.
+
+        A list of conversations gives a list of replies.
+        """
+        many = isinstance(messages, list) and len(messages) > 0 and all(isinstance(each, list) for each in messages)
+        items = messages if many else [messages]
+        return _shaped(not many, chat, self.engine, items, adapter=self._adapters.choose(adapter), **options)
+
+    def stream_chat(self, messages: Messages, *, adapter: AdapterChoice = None, **options: Any) -> Stream:
+        """The text of `chat`, piece by piece as it is written."""
+        return stream_chat(self.engine, messages, adapter=self._adapters.choose(adapter), **options)
 
     @overload
     def translate(  # type: ignore[overload-overlap]
@@ -365,7 +392,11 @@ class Model:
     def score(self, texts: str | TokenIds, given: str | None = None, *, adapter: AdapterChoice = None) -> Score: ...  # type: ignore[overload-overlap]
     @overload
     def score(
-        self, texts: Iterable[str | TokenIds], given: str | Iterable[str] | None = None, *, adapter: AdapterChoice = None
+        self,
+        texts: Iterable[str | TokenIds],
+        given: str | Iterable[str] | None = None,
+        *,
+        adapter: AdapterChoice = None,
     ) -> list[Score]: ...
     def score(
         self,
@@ -376,7 +407,7 @@ class Model:
     ) -> Score | list[Score]:
         """Each token's log-probability after those before it, and the perplexity.
 
-        `given` is read but not scored: a decoder's prefix or an encoder-decoder's source, one for all texts or one each.
+        `given` is read but not scored: a decoder's prefix or an encoder-decoder's source, for all texts or for each.
         """
         items, single = arguments.strings_or_ids(texts)
         return _shaped(single, score, self.engine, items, given=given, adapter=self._adapters.choose(adapter))
@@ -385,4 +416,4 @@ class Model:
         self, token_ids: TokenIds, decoder_ids: TokenIds | None = None, *, adapter: AdapterChoice = None
     ) -> NDArray[np.float32]:
         """One sequence's logits, [positions, vocabulary]. `decoder_ids` includes the decoder's start token."""
-        raise NotImplementedError
+        return logits(self.engine, token_ids, decoder_ids, adapter=self._adapters.choose(adapter))

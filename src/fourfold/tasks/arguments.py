@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from fourfold.engine.inputs import is_integer
 from fourfold.errors import InputError
 
 T = TypeVar("T")
@@ -16,10 +17,6 @@ Text = str | list[int]  # words, or their token ids
 
 def describe(value: object) -> str:
     return "None" if value is None else f"{type(value).__name__} {reprlib.repr(value)}"
-
-
-def is_integer(value: object) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
 def count(name: str, value: Any) -> int:
@@ -55,28 +52,16 @@ def string(value: object, name: str = "The text") -> str:
     return str.__str__(value)  # a plain str, for subclasses such as NumPy's
 
 
-def token_ids(value: object) -> list[int]:
-    ids = _listed(value)
-    if ids is None:
-        raise InputError(f"Token ids must be a list of whole numbers, not {describe(value)}.")
-    if set(map(type, ids)) <= {int}:
-        return ids
-    for position, token in enumerate(ids):
-        if not is_integer(token):
-            raise InputError(f"Token ids must be whole numbers, but position {position} holds {describe(token)}.")
-    return [int(token) for token in ids]
-
-
 def strings(value: object, name: str = "The text") -> tuple[list[str], bool]:
     return _each(value, _listed(value), lambda item: string(item, name))
 
 
 def strings_or_ids(value: object) -> tuple[list[Text], bool]:
-    """A flat list of numbers is one input's token ids."""
+    """A flat list of numbers is one input's token ids, which the engine checks."""
     items = _listed(value)
     if items and is_integer(items[0]) and not any(isinstance(item, str) for item in items):
-        return [token_ids(items)], True
-    return _each(value, items, lambda item: string(item) if (ids := _listed(item)) is None else token_ids(ids))
+        return [items], True
+    return _each(value, items, lambda item: string(item) if (ids := _listed(item)) is None else ids)
 
 
 def strings_or_pairs(value: object) -> tuple[list[str | Pair], bool]:
