@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.cases import Case
 from benchmarks.variants import VARIANTS, Variant
 
-BUSY_CORES = 0.2  # other processes' load above which a timing is not to be trusted
+BUSY_CORES = 0.25  # other processes' load above which a timing is not to be trusted
 
 
 @dataclass
@@ -23,6 +23,7 @@ class Measurement:
     failure: str | None = None
     run: str = ""  # when the benchmark that took it began
     fastest_ever: float | None = None  # interference only adds time, so this ranks variants best
+    settled: bool = False  # whether it has ever been tried on a quiet machine
 
     @property
     def median(self) -> float:
@@ -65,6 +66,8 @@ class History:
         self._read()  # another run may have added to the file
         fastest = min([*measurement.samples, self.cost(case, variant)])
         measurement.fastest_ever = fastest if fastest < math.inf else None
+        earlier = self.get(case, variant)
+        measurement.settled = not measurement.busy or (earlier is not None and earlier.settled)
         self.measurements.setdefault(case.name, {})[variant.name] = measurement
         self._write()
 

@@ -4,6 +4,7 @@ import os
 import platform
 import resource
 import sys
+import time
 from functools import cache
 from pathlib import Path
 
@@ -51,7 +52,7 @@ def peak_memory_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def cpu_seconds_of_others() -> float:
+def _cpu_seconds_of_others() -> float:
     """A counter of the CPU time that other processes have taken; constant where the system does not say."""
     stat = Path("/proc/stat")
     if not stat.exists():
@@ -60,3 +61,16 @@ def cpu_seconds_of_others() -> float:
     ours = os.times()
     own_seconds = ours.user + ours.system + ours.children_user + ours.children_system
     return (user + nice + system + stolen) / os.sysconf("SC_CLK_TCK") - own_seconds
+
+
+class Interference:
+    """Measures, from its creation on, how many of the cores that a timing needs go to other processes."""
+
+    def __init__(self, threads: int) -> None:
+        self._spare_cores = max(0, (os.cpu_count() or 1) - threads)
+        self._start, self._others = time.perf_counter(), _cpu_seconds_of_others()
+
+    def cores(self) -> float:
+        # The counters tick every 10 ms, so a very short interval would be all rounding.
+        elapsed = max(time.perf_counter() - self._start, 0.25)
+        return max(0.0, (_cpu_seconds_of_others() - self._others) / elapsed - self._spare_cores)

@@ -1,4 +1,4 @@
-"""Which variants run which cases: all that are untried, and after that only those that can win."""
+"""Which variants run which cases: all until they have been tried on a quiet machine, and after that only those that can win."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from benchmarks.variants import VARIANTS, Variant
 
 NEAR_TIE = 1.1
 QUICK_RUN_SECONDS = 2.0
-SEARCH_MARGIN = 2.0  # a repeated search leaves out what lost by more on a quiet machine
+SEARCH_MARGIN = 2.0  # a repeated search leaves out what lost by more
 
 
 def _front_runners(case: Case, ranked: list[Variant], history: History) -> list[Variant]:
@@ -20,11 +20,11 @@ def _front_runners(case: Case, ranked: list[Variant], history: History) -> list[
     return ranked[:1]
 
 
-def _worth_searching(case: Case, variant: Variant, history: History) -> bool:
+def _needs_trial(case: Case, variant: Variant, history: History, search: bool) -> bool:
     measurement, rival_seconds = history.get(case, variant), history.rival_seconds(case, variant)
-    if measurement is None or measurement.failure or measurement.busy or rival_seconds is None:
+    if measurement is None or not measurement.settled:
         return True
-    return measurement.run_seconds < SEARCH_MARGIN * rival_seconds
+    return search and (rival_seconds is None or measurement.run_seconds < SEARCH_MARGIN * rival_seconds)
 
 
 def _entrants(
@@ -37,9 +37,7 @@ def _entrants(
     chosen = [variant for variant in able if variant.engine == "fourfold" and variant.weights in rows]
     baselines = [variant for variant in able if variant.engine == "transformers"]
     peers = [v for v in able if v.engine != "fourfold" and any(v.competes_at(precision) for precision in rows)]
-    for variant in baselines + peers:
-        if history.get(case, variant) is None or (search and _worth_searching(case, variant, history)):
-            chosen.append(variant)
+    chosen += [variant for variant in baselines + peers if _needs_trial(case, variant, history, search)]
     chosen += history.ranked(case, baselines)[:1]
     for precision in rows:
         ranked = history.ranked(case, (variant for variant in peers if variant.competes_at(precision)))

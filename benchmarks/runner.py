@@ -87,14 +87,14 @@ class Runner:
 
     def _timing_step(self, variant: Variant, cases: list[Case], search: bool) -> Step:
         earlier = self.history.get(cases[0], variant)
-        on_trial = (search or earlier is None) and variant != REFERENCE
+        on_trial = search or earlier is None or not earlier.settled
         rivals = [self.history.rival_seconds(case, variant) for case in cases]
         timing = {
             "cases": [case.name for case in cases],
             "seconds": self.seconds,
-            "batch_size": earlier.batch_size if earlier and not search else None,
+            "batch_size": earlier.batch_size if earlier and not on_trial else None,
             # A run that gives two cases can lose in all and still win one, so it gets more time.
-            "rival_seconds": len(cases) * max(rivals) if on_trial and all(rivals) else None,
+            "rival_seconds": len(cases) * max(rivals) if on_trial and variant != REFERENCE and all(rivals) else None,
         }
         return {"setup": self._setup(variant, cases[0].model), "timing": timing}
 
@@ -124,6 +124,7 @@ class Runner:
         log_path = self.workspace.log(variant.name)
         log_path.write_text("")
         while steps:
+            interference = machine.Interference(self.threads)
             with tempfile.TemporaryDirectory() as scratch, log_path.open("a") as log:
                 job, results = Path(scratch, "job.json"), Path(scratch, "results.jsonl")
                 inputs = {model: asdict(its_inputs) for model, its_inputs in self._inputs.items()}
@@ -136,7 +137,8 @@ class Runner:
                 self._record_step(variant, step, result)
             if len(finished) < len(steps):
                 too_slow = process.returncode == -signal.SIGPROF
-                self._record_death(variant, steps[len(finished)], TOO_SLOW if too_slow else f"failed; see {log_path}")
+                reason = TOO_SLOW if too_slow else f"failed; see {log_path}"
+                self._record_death(variant, steps[len(finished)], reason, interference.cores())
             steps = steps[len(finished) + 1 :]
 
     def _record_step(self, variant: Variant, step: Step, result: dict[str, Any]) -> None:
@@ -147,10 +149,10 @@ class Runner:
         for name, samples in result.pop("samples").items():
             self._record(CASES[name], variant, Measurement(samples, **result))
 
-    def _record_death(self, variant: Variant, step: Step, reason: str) -> None:
+    def _record_death(self, variant: Variant, step: Step, reason: str, busy_cores: float) -> None:
         if "timing" in step:
             for name in step["timing"]["cases"]:
-                self._record(CASES[name], variant, Measurement(failure=reason))
+                self._record(CASES[name], variant, Measurement(failure=reason, busy_cores=busy_cores))
             return
         if variant.engine == "fourfold":
             self.history.add_accuracy(step["setup"]["model"], variant, {})  # an earlier figure would mislead
@@ -161,7 +163,7 @@ class Runner:
         command = [self.workspace.python(variant.engine), "-m", "benchmarks.first_result", setup]
         log_path = self.workspace.log(f"{variant.name} {case.name}")
         durations: list[float] = []
-        began, others = perf_counter(), machine.cpu_seconds_of_others()
+        interference = machine.Interference(self.threads)
         with log_path.open("w") as log:
             # The first start fills the page cache and the engine's own caches, and does not count.
             while sum(durations[1:]) < self.seconds:
@@ -173,7 +175,7 @@ class Runner:
                     child.communicate()
                 if line is None:
                     return Measurement(failure=f"failed; see {log_path}")
-        busy_cores = max(0.0, (machine.cpu_seconds_of_others() - others) / (perf_counter() - began))
+        busy_cores = interference.cores()
         return Measurement(durations[1:], min(durations), busy_cores=busy_cores, peak_mb=float(line.split()[-1]))
 
     def _record(self, case: Case, variant: Variant, measurement: Measurement) -> None:

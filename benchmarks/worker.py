@@ -49,7 +49,7 @@ def time_workload(engine: Engine, inputs: Inputs, timing: Timing) -> dict[str, A
 
     def run_once() -> Run:
         if timing.rival_seconds:
-            # The signal ends the process even inside native code. It counts CPU time, so a busy machine sets off less.
+            # The signal ends the process even inside native code. It counts CPU time, not time spent waiting.
             signal.setitimer(signal.ITIMER_PROF, (HOPELESS * timing.rival_seconds + 1) * engine.setup.threads)
         start = perf_counter()
         run = workload.run(engine, inputs)
@@ -60,7 +60,7 @@ def time_workload(engine: Engine, inputs: Inputs, timing: Timing) -> dict[str, A
     def clearly_lost() -> bool:
         return bool(timing.rival_seconds) and min(durations) > max(CLEAR_LOSS * timing.rival_seconds, 0.3)
 
-    start, others = perf_counter(), machine.cpu_seconds_of_others()
+    interference = machine.Interference(engine.setup.threads)
     sizes = () if engine.batches_itself else workload.batch_sizes
     first_runs: dict[int, Run] = {}
     for size in [timing.batch_size] if timing.batch_size else sizes or [16]:
@@ -78,7 +78,7 @@ def time_workload(engine: Engine, inputs: Inputs, timing: Timing) -> dict[str, A
         "samples": {case: [run[case] for run in runs] for case in timing.cases},
         "run_seconds": min(durations),
         "batch_size": engine.batch_size if sizes else None,
-        "busy_cores": max(0.0, (machine.cpu_seconds_of_others() - others) / (perf_counter() - start)),
+        "busy_cores": interference.cores(),
     }
 
 

@@ -45,6 +45,7 @@ CHILD_SETTINGS = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "ORT_DISABLE_TELEMETRY": "1",
+    "PYTHONDONTWRITEBYTECODE": "",  # else a timed start could include compiling an engine's Python
 }
 
 
