@@ -20,13 +20,14 @@ from fourfold.backends.plan import Plan, Step, Weight
 from fourfold.families import Adapter, Checkpoint
 from fourfold.spec import Precision
 
-Form = Literal["strips", "balance", "table", "floats", "edged"]
+Form = Literal["strips", "balance", "table", "floats", "bias", "disentangled"]
 
 
 @dataclass(frozen=True)
 class Array:
     bytes: NDArray[np.uint8]
     dtype: str  # for strips, their precision
+    width: int  # the length of its last axis
 
     @property
     def address(self) -> int:
@@ -38,7 +39,8 @@ def forms(step: Step) -> dict[str, Form]:
     special: dict[str, dict[str, Form]] = {
         "linear": {"weight": "strips"},
         "lookup": {"table": "table"},
-        "attend": {"distance_bias": "edged"},
+        "attend": {"distance_bias": "bias"},
+        "attend_disentangled": {"by_distance": "disentangled"},
     }
     names = [name for name, argument in step.arguments.items() if isinstance(argument, Weight)]
     folded = ("bias",) if step.op == "linear" else ()
@@ -63,7 +65,7 @@ class Bundle:
         self._plans: dict[str, str] = index["plans"]
         data = np.frombuffer(region, np.uint8)
         self.arrays: dict[str, Array] = (base.arrays if base else {}) | {
-            name: Array(data[start:stop], dtype) for name, (start, stop, dtype) in index["arrays"].items()
+            name: Array(data[start:stop], *about) for name, (start, stop, *about) in index["arrays"].items()
         }
 
     def plan(self, program: str) -> Plan:

@@ -13,7 +13,7 @@ from fourfold.backends import plan
 from fourfold.backends.calibration import Channels, calibrate
 from fourfold.backends.capture import capture
 from fourfold.backends.cpu import packing
-from fourfold.backends.cpu.bundle import Bundle, array_name, forms
+from fourfold.backends.cpu.bundle import Bundle, Form, array_name, forms
 from fourfold.backends.cpu.kernels.dots import dot_for
 from fourfold.backends.cpu.memory import SLACK
 from fourfold.backends.cpu.target import Target
@@ -21,6 +21,7 @@ from fourfold.backends.plan import Step
 from fourfold.batch import PAGE_TOKENS
 from fourfold.families import Adapter, Checkpoint
 from fourfold.model import Transformer
+from fourfold.model.disentangled import table_rows
 from fourfold.spec import Precision
 
 log = logging.getLogger("fourfold")
@@ -31,14 +32,12 @@ def write_bundle(
     file: BinaryIO, checkpoint: Checkpoint, precision: Precision, target: Target, adapter: tuple[Adapter, Bundle] | None
 ) -> None:
     channels: dict[str, Channels] = {}
+    log.info("Packing %s. Later runs reuse the result.", (adapter[0] if adapter else checkpoint).source)
+    model = Transformer.pretrained(checkpoint)
     if adapter:
-        model = Transformer.unallocated(checkpoint.spec)
         model.adapt(adapter[0].updates(model.shapes()))
-    else:
-        log.info("Packing %s as %s. Later runs reuse the result.", checkpoint.source, precision)
-        model = Transformer.pretrained(checkpoint)
-        if dot_for(precision, target).integer:
-            channels = calibrate(model, checkpoint)
+    elif dot_for(precision, target).integer:
+        channels = calibrate(model, checkpoint)
     writer, plans = _Writer(file, target, channels), {}
     for program in checkpoint.spec.programs:
         steps, weights = capture(model, program)
@@ -51,13 +50,23 @@ def write_bundle(
                 tensor = weights[step.arguments[argument].name]
                 if form == "strips":
                     writer.strips(step, weights, "float32" if adapter else _precision_of(step, precision))
-                elif form == "edged":
-                    writer.tensor(name, functional.pad(tensor.float(), (PAGE_TOKENS, PAGE_TOKENS), "replicate"))
                 else:
-                    narrow = form == "table" and tensor.dtype in (torch.float16, torch.bfloat16)
-                    writer.tensor(name, tensor if narrow else tensor.float())
+                    writer.tensor(name, _in_form(tensor, form, step))
     index = json.dumps({"plans": plans, "arrays": writer.arrays}).encode()
     file.write(bytes(SLACK) + index + len(index).to_bytes(8, "little"))
+
+
+def _in_form(tensor: Tensor, form: Form, step: Step) -> Tensor:
+    if form == "table" and tensor.dtype in (torch.float16, torch.bfloat16):
+        return tensor
+    if form == "disentangled":
+        positions = step.arguments["positions"]
+        farthest = max(positions.max_distance or 0, positions.reach)
+        by_distance = tensor[table_rows(-torch.arange(-farthest, farthest + 1), positions)]
+        tensor = by_distance.unflatten(1, (2, -1)).permute(2, 1, 0).flatten(0, 1)
+    if form in ("bias", "disentangled"):
+        return functional.pad(tensor.float(), (PAGE_TOKENS, PAGE_TOKENS), "replicate")
+    return tensor.float()
 
 
 def _precision_of(step: Step, precision: Precision) -> Precision:
@@ -71,7 +80,7 @@ def _precision_of(step: Step, precision: Precision) -> Precision:
 class _Writer:
     def __init__(self, file: BinaryIO, target: Target, channels: dict[str, Channels]) -> None:
         self.file, self.target, self.channels = file, target, channels
-        self.arrays: dict[str, tuple[int, int, str]] = {}
+        self.arrays: dict[str, tuple[int, int, str, int]] = {}
 
     def strips(self, step: Step, weights: dict[str, Tensor], precision: Precision) -> None:
         given, dot, balanced = step.arguments, dot_for(precision, self.target), None
@@ -80,14 +89,19 @@ class _Writer:
             balanced = packing.balance(weight, self.channels.get(given["weight"].name))
             self.tensor(array_name(step, "weight", "balance"), balanced)
         strips = packing.strips(dot, weight, bias, given["scale"], given.get("gated", False), balanced)
-        self._write(array_name(step, "weight", "strips"), precision, strips)
+        self._write(array_name(step, "weight", "strips"), precision, len(weight), strips)
 
     def tensor(self, name: str, tensor: Tensor) -> None:
-        self._write(name, str(tensor.dtype).removeprefix("torch."), [tensor.contiguous().view(torch.uint8).numpy()])
+        self._write(
+            name,
+            str(tensor.dtype).removeprefix("torch."),
+            tensor.shape[-1],
+            [tensor.contiguous().view(torch.uint8).numpy()],
+        )
 
-    def _write(self, name: str, dtype: str, parts: Iterable[Any]) -> None:
+    def _write(self, name: str, dtype: str, width: int, parts: Iterable[Any]) -> None:
         self.file.write(bytes(-self.file.tell() % 64))
         start = self.file.tell()
         for part in parts:
             self.file.write(part)
-        self.arrays[name] = start, self.file.tell(), dtype
+        self.arrays[name] = start, self.file.tell(), dtype, width

@@ -1,23 +1,22 @@
 """Turns each step of a plan into calls of kernels. A method's name is that of the op it handles."""
 
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from fourfold.backends.base import KVFormat
-from fourfold.backends.cpu.bundle import Bundle
+from fourfold.backends.cpu.bundle import Array, Bundle
 from fourfold.backends.cpu.compiler import Generator
 from fourfold.backends.cpu.kernels import attention, inputs, matmul, pages, rowwise
 from fourfold.backends.cpu.kernels.dots import TILE_ROWS, dot_for
 from fourfold.backends.cpu.kernels.pages import HeadLayout
 from fourfold.backends.cpu.language import round_up
 from fourfold.backends.cpu.memory import allocate
-from fourfold.backends.cpu.tables import Tables
+from fourfold.backends.cpu.tables import PageRole, Tables
 from fourfold.backends.cpu.target import Target
 from fourfold.backends.plan import Plan, Step, Value
-from fourfold.batch import PAGE_TOKENS
-from fourfold.spec import Keys, ModelSpec
+from fourfold.spec import FULL, Keys, ModelSpec, Visibility
 
 _GROUP_ROWS = 48  # of one attention task: each block of keys is read from L1 or L2 that many times
 _SPLIT_CAPACITY = 1024  # blocks of keys, times their queries, that attention may share out at once
@@ -70,6 +69,20 @@ class PageLayout:
                 self.offsets[owner] = offset
                 offset += keys.heads * HeadLayout(kv, keys.key_dim, keys.value_dim).bytes
             self.bytes = max(self.bytes, offset)
+
+
+@dataclass(frozen=True)
+class _Cache:
+    role: PageRole
+    head: HeadLayout
+    heads: int
+    pool: PassingPages | int
+    offset: int
+    page_bytes: int
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return self.pool, self.offset, self.page_bytes, self.heads
 
 
 class Lowering:
@@ -159,42 +172,65 @@ class Lowering:
             rowwise.rotate, step, given["head_dim"], given["rotation"].width // 2, given["x"], given["rotation"]
         )
 
-    def _cache(self, owner: str, keys: Keys, cross: bool = False) -> tuple[str, HeadLayout, tuple[Any, ...]]:
-        """The role of the pages that hold a cache, a head's layout, and the kernel arguments that locate it."""
-        if owner in self.layout.offsets:
-            head = HeadLayout(self.layout.kv, keys.key_dim, keys.value_dim)
-            return "source" if cross else "own", head, (0, self.layout.offsets[owner], self.layout.bytes, keys.heads)
-        # These never leave the processor's cache, so they are narrowed only where that multiplies faster.
-        head = HeadLayout(self.layout.kv if self.target.bfloat16 else "float32", keys.key_dim, keys.value_dim)
+    def _cache(self, owner: str, keys: Keys, cross: bool = False) -> _Cache:
+        if owner not in self.layout.offsets:
+            # These never leave the processor's cache, so they are narrowed only where that multiplies faster.
+            return self._passing_cache(keys, self.layout.kv if self.target.bfloat16 else "float32")
+        head = HeadLayout(self.layout.kv, keys.key_dim, keys.value_dim)
+        return _Cache("source" if cross else "own", head, keys.heads, 0, self.layout.offsets[owner], self.layout.bytes)
+
+    def _passing_cache(self, keys: Keys, kv: KVFormat) -> _Cache:
+        head = HeadLayout(kv, keys.key_dim, keys.value_dim)
         self.passing_page_bytes = max(self.passing_page_bytes, keys.heads * head.bytes)
-        return "passing", head, (PassingPages(), 0, keys.heads * head.bytes, keys.heads)
+        return _Cache("passing", head, keys.heads, PassingPages(), 0, keys.heads * head.bytes)
 
     def _store(self, step: Step) -> None:
         given = step.arguments
-        role, head, place = self._cache(given["owner"], given["keys"])
-        tables = self.tables.groups(role, "tokens", _GROUP_ROWS), self.tables.pages(role)
-        self._call(pages.store, *tables, *place, given["k"], given["v"], layout=head)
+        self._write(self._cache(given["owner"], given["keys"]), given["k"], given["v"])
+
+    def _write(self, cache: _Cache, k: Value, v: Value) -> None:
+        tables = self.tables.groups(cache.role, "tokens", _GROUP_ROWS), self.tables.pages(cache.role)
+        self._call(pages.store, *tables, *cache.arguments, k, v, layout=cache.head)
 
     def _attend(self, step: Step) -> None:
-        given, keys, visibility = step.arguments, step.arguments["keys"], step.arguments["visibility"]
-        role, head, place = self._cache(given["owner"], keys, given["cross"])
-        sharing = given["q"].width // keys.key_dim // keys.heads
+        given = step.arguments
+        table = self.bundle.array(step, "distance_bias") if given["distance_bias"] else None
+        cache = self._cache(given["owner"], given["keys"], given["cross"])
+        self._read(step, cache, given["visibility"], "bias" if table else None, table)
+
+    def _attend_disentangled(self, step: Step) -> None:
+        given = step.arguments
+        dim = given["q"].width // given["heads"]
+        cache = self._passing_cache(Keys(given["heads"], dim, dim), "float32")
+        self._write(cache, given["k"], given["v"])
+        self._read(step, cache, FULL, "disentangled", self.bundle.array(step, "by_distance"))
+
+    def _read(
+        self, step: Step, cache: _Cache, visibility: Visibility, by_distance: attention.ByDistance, table: Array | None
+    ) -> None:
+        given, head = step.arguments, cache.head
+        sharing = given["q"].width // head.key_dim // cache.heads
         size = max(TILE_ROWS, _GROUP_ROWS // sharing // 2 * 2)
-        limits = [attention.UNLIMITED if n is None else min(n, attention.UNLIMITED) for n in vars(visibility).values()]
-        bias = given["distance_bias"]
-        pooled = role == "source" and not bias and min(limits) == attention.UNLIMITED
-        groups = self.tables.groups(role, given["rows"], size, pooled)
+        pooled = cache.role == "source" and not table and visibility == FULL
+        groups = self.tables.groups(cache.role, given["rows"], size, pooled)
         split = self.tables.split(groups, _SPLIT_CAPACITY)
-        piece_bytes = _SPLIT_CAPACITY * keys.heads * sharing * attention.State.row_bytes(head)
-        if ("pieces", piece_bytes) not in self._constants:
-            self._constants["pieces", piece_bytes] = allocate(piece_bytes)
-        ending = self._constants["pieces", piece_bytes].ctypes.data, int(given["partial"]), step.output
         self.scratch_bytes = max(self.scratch_bytes, attention.scratch_bytes(head, size * sharing))
-        biases = self._weight(step, "distance_bias"), bias.shape[1] + 2 * PAGE_TOKENS if bias else 0
-        tables = groups, self.tables.pages(role), split
-        query = sharing, *limits, float(given["scale"]), *biases, given["q"]
-        self._call(attention.attend, *tables, *place, *query, *ending, layout=head)
-        self._call(attention.join, groups, split, keys.heads, sharing, *ending, layout=head)
+        piece_bytes = _SPLIT_CAPACITY * cache.heads * sharing * attention.State.row_bytes(head)
+        if piece_bytes not in self._constants:
+            self._constants[piece_bytes] = allocate(piece_bytes)
+
+        tables = groups, self.tables.pages(cache.role), split
+        limits = (attention.UNLIMITED if n is None else min(n, attention.UNLIMITED) for n in astuple(visibility))
+        query = (
+            sharing,
+            *limits,
+            float(given["scale"]),
+            *((table.address, table.width) if table else _ABSENT),
+            given["q"],
+        )
+        ending = self._constants[piece_bytes].ctypes.data, int(given.get("partial", False)), step.output
+        self._call(attention.attend, *tables, *cache.arguments, *query, *ending, layout=head, by_distance=by_distance)
+        self._call(attention.join, groups, split, cache.heads, sharing, *ending, layout=head)
 
     def _merge(self, step: Step) -> None:
         assert step.output

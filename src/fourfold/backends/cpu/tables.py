@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
+from typing import Literal
 
 from fourfold.backends.cpu.kernels.attention import KEY_BLOCK
 from fourfold.backends.cpu.kernels.pages import Group
@@ -11,6 +12,8 @@ from fourfold.batch import Batch, Rows, pages_for
 SPLIT_ROWS = 8  # the most rows that a group may have for its keys to be shared out among threads
 _SPLIT_GROUPS = 4  # the most groups, for each thread: more keep all the threads busy as they are
 
+# A span's own pages, its source's, or pages for keys that no later step reads.
+PageRole = Literal["own", "source", "passing"]
 Maker = Callable[[Batch, list[Sequence[int]]], Sequence[int]]  # also given the lists made before it
 
 
@@ -49,8 +52,8 @@ class Tables:
     def ends(self) -> int:
         return self._number("ends", lambda batch, _: list(accumulate(batch.lengths("read"))))
 
-    def pages(self, role: str) -> int:
-        """Each span's pages, end to end. `role` is "own", "source", or "passing" for keys that no later step reads."""
+    def pages(self, role: PageRole) -> int:
+        """Each span's pages, end to end."""
 
         def make(batch: Batch, _: object) -> Sequence[int]:
             if role == "passing":
@@ -65,7 +68,7 @@ class Tables:
 
         return self._number(("pages", role), make)
 
-    def groups(self, role: str, rows: Rows, size: int, pooled: bool = False) -> int:
+    def groups(self, role: PageRole, rows: Rows, size: int, pooled: bool = False) -> int:
         """The rows in `Group`s of at most `size`, split at its multiples.
 
         With `pooled`, position plays no part, so neighbours with one source, such as beams, may share a group.

@@ -6,12 +6,13 @@ its blocks or several do. The query heads that share a KV head are rows of one t
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 from fourfold.backends.cpu.kernels.dots import TILE_ROWS, Dot, dot_for
 from fourfold.backends.cpu.kernels.functions import LOG2_E, exp2
 from fourfold.backends.cpu.kernels.matmul import Tiles
 from fourfold.backends.cpu.kernels.pages import CHANNELS, Group, Head, HeadLayout
-from fourfold.backends.cpu.kernels.step import Bytes, Float, Floats, Matrix, Table, Thread, given, kernel
+from fourfold.backends.cpu.kernels.step import Bytes, Float, Floats, Matrix, Table, Thread, kernel
 from fourfold.backends.cpu.language import (
     F32,
     I8,
@@ -31,6 +32,7 @@ from fourfold.backends.cpu.language import (
     minimum,
     round_up,
     select,
+    value,
     vectors,
     when,
     zeros,
@@ -38,8 +40,13 @@ from fourfold.backends.cpu.language import (
 from fourfold.batch import PAGE_TOKENS
 
 KEY_BLOCK = 256
+_STRIDE = KEY_BLOCK + 7 * PAGE_TOKENS  # of a row of scores. Tiles write whole groups of pages, so it has room to spare
 UNLIMITED = 1 << 30  # a distance
 _NOTHING = -1e30  # the highest score of no keys: finite, so that differences of it are defined
+
+# What a table adds to scores. Its last axis is key - query position, with PAGE_TOKENS more copies of each end.
+# "bias" is [heads, width]. "disentangled" is [heads, channels, 2, width]: a query for the key, a key for the query.
+ByDistance = Literal["bias", "disentangled", None]
 
 
 class State:
@@ -88,8 +95,9 @@ class _Task:
     behind: Value
     ahead: Value
     scale: Value
-    bias: Pointer
-    bias_width: Value
+    by_distance: ByDistance
+    table: Pointer
+    table_width: Value
     queries: Pointer
     state: State
 
@@ -120,14 +128,15 @@ def attend(
     behind: Value,
     ahead: Value,
     scale: Float,
-    bias: Floats,  # [query heads, bias_width], with PAGE_TOKENS copies of each end
-    bias_width: Value,
+    table: Floats,
+    table_width: Value,
     q: Matrix,
     pieces: Bytes,
     partial: Value,
     out: Matrix,
     *,
     layout: HeadLayout,
+    by_distance: ByDistance,
 ) -> None:
     dot, piece_count = dot_for(layout.kv, current.target), split[0]
     for index in thread.share(groups.count // Group.WORDS * heads * piece_count):
@@ -138,7 +147,22 @@ def attend(
         own, shared = thread.scratch, pieces + index * split[1] * sharing * State.row_bytes(layout)
         state = State(Pointer(select(is_split, shared.address, own.address), I8), layout)
         queries = own + rows * State.row_bytes(layout)
-        task = _Task(dot, layout, group, head, number, sharing, behind, ahead, scale, bias, bias_width, queries, state)
+        task = _Task(
+            dot,
+            layout,
+            group,
+            head,
+            number,
+            sharing,
+            behind,
+            ahead,
+            scale,
+            by_distance,
+            table,
+            table_width,
+            queries,
+            state,
+        )
         state.clear(rows)
         for token in loop(group.rows):
             for member in loop(sharing):
@@ -147,7 +171,7 @@ def attend(
                     dot.write_inputs(
                         task.query(token * sharing + member), channel, (source + channel).load(dot.lanes, mask)
                     )
-        first, stop = task.first_key(rows * 0) // KEY_BLOCK, ceil_div(task.stop_key(rows - 1), KEY_BLOCK)
+        first, stop = task.first_key(value(0)) // KEY_BLOCK, ceil_div(task.stop_key(rows - 1), KEY_BLOCK)
         for block in loop(select(is_split, piece, first), select(is_split, piece + 1, stop)):
             for row, height in Tiles(rows):
                 _attend_tile(task, row, height, block * KEY_BLOCK)
@@ -158,8 +182,7 @@ def attend(
 def _attend_tile(task: _Task, row: Value, height: Value, block: Value) -> None:
     first = maximum(task.first_key(row), block) // PAGE_TOKENS
     stop = ceil_div(minimum(task.stop_key(row + height - 1), block + KEY_BLOCK), PAGE_TOKENS)
-    # Tiles write whole groups of pages, so a row of scores has room to spare.
-    scores, weights = (Matrix(local(F32, TILE_ROWS * _STRIDE).address, row * 0 + _STRIDE) for _ in range(2))
+    scores, weights = (Matrix(local(F32, TILE_ROWS * _STRIDE).address, value(_STRIDE)) for _ in range(2))
     factors = local(F32, 2 * TILE_ROWS)
     with when(first < stop):
         for rows in cases(height, range(1, TILE_ROWS + 1)):
@@ -169,9 +192,6 @@ def _attend_tile(task: _Task, row: Value, height: Value, block: Value) -> None:
             factors[2 * index], factors[2 * index + 1] = task.state.admit(row + index, highest, total)
         for rows in cases(height, range(1, TILE_ROWS + 1)):
             _weigh(task, row, rows, first, stop, weights, factors)
-
-
-_STRIDE = KEY_BLOCK + 5 * PAGE_TOKENS
 
 
 def _tile_vectors(dot: Dot, rows: int) -> int:
@@ -206,12 +226,8 @@ def _softmax(
 ) -> tuple[Value, Value]:
     """Turn one row's scores, which are base-2 logarithms, into weights. Returns the highest, and the weights' sum."""
     origin, count = first * PAGE_TOKENS, (stop - first) * PAGE_TOKENS
-    with when(given(task.bias)):
-        biases = task.bias + (task.number * task.sharing + row % task.sharing) * task.bias_width
-        shift = origin - task.position(row) + task.bias_width // 2
-        for key in loop(0, count, PAGE_TOKENS):
-            bias = (biases + minimum(maximum(key + shift, 0), task.bias_width - PAGE_TOKENS)).load(PAGE_TOKENS)
-            (scores + key).store(fma(bias, LOG2_E, (scores + key).load(PAGE_TOKENS)))
+    if task.by_distance:
+        _add_distance_terms(task, row, first, stop, scores)
     low, high = task.first_key(row) - origin, task.stop_key(row) - origin
     for edge in (loop(0, minimum(low, count), PAGE_TOKENS), loop(maximum(high, 0) & -PAGE_TOKENS, count, PAGE_TOKENS)):
         for key in edge:
@@ -227,6 +243,24 @@ def _softmax(
         total += weight
         task.dot.write_inputs(weights, key, weight)
     return highest, total.sum()
+
+
+def _add_distance_terms(task: _Task, row: Value, first: Value, stop: Value, scores: Pointer) -> None:
+    head, width, dim = task.number * task.sharing + row % task.sharing, task.table_width, task.layout.key_dim
+    for page in loop(first, stop):
+        column = minimum(maximum(page * PAGE_TOKENS - task.position(row) + width // 2, 0), width - PAGE_TOKENS)
+        if task.by_distance == "bias":
+            term = (task.table + head * width + column).load(PAGE_TOKENS)
+        else:
+            query, keys = task.query(row).view(F32), task.head.page(page).view(F32)
+            of_key, of_query = (Variable(zeros(F32, PAGE_TOKENS)) for _ in range(2))
+            for channel in loop(dim):
+                both = task.table + (head * dim + channel) * 2 * width + column
+                of_key.set(fma((keys + channel * PAGE_TOKENS).load(PAGE_TOKENS), both.load(PAGE_TOKENS), of_key))
+                of_query.set(fma(query[channel], (both + width).load(PAGE_TOKENS), of_query))
+            term = (of_key + of_query) * task.scale
+        at = scores + (page - first) * PAGE_TOKENS
+        at.store(fma(term, LOG2_E, at.load(PAGE_TOKENS)))
 
 
 def _weigh(task: _Task, row: Value, rows: int, first: Value, stop: Value, weights: Matrix, factors: Pointer) -> None:
