@@ -17,6 +17,7 @@ from fourfold.cli.files.rows import Row, Wanted, find_column, listed
 from fourfold.errors import InputError
 
 _HEADER_WITHIN = 50  # lines
+_UNIT_SEPARATOR = "\x1f"
 
 log = logging.getLogger("fourfold")
 
@@ -55,8 +56,10 @@ def read_delimited(file: InputFile, wanted: Wanted) -> Iterator[Row]:
 
     # "a, b" is a habit of the whole file. Without it, a space after a delimiter is part of the cell.
     spaced = header.width > 1 and all(cell.startswith(" ") for cell in header.cells[1:] if cell)
+    # A lone column does not show its delimiter, and programs that use another one leave its commas unquoted.
+    delimiter = header.delimiter if len(header.cells) > 1 or file.delimiter else _UNIT_SEPARATOR
     table = chain(top[header.line - 1 :], lines)
-    reader = csv.reader(table, **_dialect(file, header.delimiter), skipinitialspace=spaced, strict=True)
+    reader = csv.reader(table, **_dialect(file, delimiter), skipinitialspace=spaced, strict=True)
     line = header.line
     try:
         names = _names(next(reader))
