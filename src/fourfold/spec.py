@@ -67,6 +67,16 @@ class RelativeBias:
 
 
 @dataclass(frozen=True)
+class RelativePositions:
+    """A learned vector for each distance, which every layer of an encoder projects to a query and a key of its own."""
+
+    reach: int  # the table has this many rows for each direction
+    max_distance: int | None = None  # the last row's distance, if the far half of the rows are on a log scale
+    norm: Norm | None = None
+    shared: bool = True  # projected by the weights that project the tokens
+
+
+@dataclass(frozen=True)
 class Keys:
     """The shape of one KV cache. The queries that read it are normalised and rotated as its keys are."""
 
@@ -136,6 +146,7 @@ class Stack:
     layers: tuple[Layer, ...]
     norm: Norm | None = None
     relative_bias: RelativeBias | None = None
+    relative_positions: RelativePositions | None = None
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,8 @@ class Adapter:
             downs, ups = [], []
             for part, width, stop in zip(parts, widths, accumulate(widths), strict=True):
                 if module := unused.pop(part, None):
+                    if spec.encoder and spec.encoder.relative_positions and re.search(r"\.attention\..*input", name):
+                        raise self._refusal(f"it adapts {module}, whose projection of the positions is done in advance")
                     down, up = self._scaled(module, factors[module], inputs, width)
                     downs.append(down)
                     ups.append(torch.nn.functional.pad(up, (0, 0, stop - width, sum(widths) - stop)))

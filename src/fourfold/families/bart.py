@@ -87,7 +87,8 @@ _LAYER: Names = {
 BART = Family(
     bart,
     {
-        "tokens": "model.decoder.embed_tokens.weight|model.shared.weight|model.encoder.embed_tokens.weight|lm_head.weight",
+        "tokens": "model.decoder.embed_tokens.weight|model.shared.weight|model.encoder.embed_tokens.weight"
+        "|lm_head.weight",
         "encoder.embedding.tokens": "model.encoder.embed_tokens.weight|model.shared.weight",
         **under("encoder", "model.encoder", {**_STACK, **under("layers.{i}", "layers.{i}", _LAYER)}),
         **under("decoder", "model.decoder", {**_STACK, **under("layers.{i}", "layers.{i}", _LAYER)}),

@@ -110,7 +110,8 @@ def names(base: str, output: str, layer: Names = LAYER, layers: str = "encoder.l
     }
 
 
-BERT_TOKENS_HEAD: Names = {
+_BERT_HEADS: Names = {
+    "heads.classes.0": "bert.pooler.dense",
     "heads.tokens.0": "cls.predictions.transform.dense",
     "heads.tokens.0.norm": "cls.predictions.transform.LayerNorm",
     "heads.tokens.1.bias": "cls.predictions.decoder.bias|cls.predictions.bias",
@@ -140,7 +141,7 @@ _POOLER = r"pooler\.dense\..*"  # saved with every base model, and read only by 
 
 BERT = Family(
     bert,
-    {**names("bert", "cls.predictions.decoder"), **BERT_TOKENS_HEAD, "heads.classes.0": "bert.pooler.dense"},
+    {**names("bert", "cls.predictions.decoder"), **_BERT_HEADS},
     prefix=r"bert\.",
     leftovers=_POOLER + r"|cls\.seq_relationship\..*",
 )

@@ -10,7 +10,7 @@ from typing import Any
 
 from fourfold.errors import CheckpointError, Error
 from fourfold.families import files, sentence
-from fourfold.families.family import Config
+from fourfold.families.family import Config, require, unsupported
 from fourfold.families.heads import narrow
 from fourfold.families.registry import family_of
 from fourfold.families.validation import LARGEST, validate
@@ -40,6 +40,7 @@ def describe(folder: Path, modules: list[sentence.Module], weights: bool = True)
         config = _with_defaults(raw) if family.names else SimpleNamespace(**raw)
         spec = family.translate(config)
         validate(spec)
+        require(config, is_causal=spec.decoder is not None)
     stored = Stored(family, model_folder) if weights else None
     with _blaming(folder):
         if family.names:
@@ -78,6 +79,8 @@ def read_config(folder: Path) -> dict[str, Any]:
             f"{folder} is already quantised (its config has a quantization_config), which is not supported. "
             "Load the original, with precision='int8' if it should be small."
         )
+    if raw.get("per_layer_config"):
+        raise unsupported("per_layer_config", raw["per_layer_config"], "the same settings for every layer")
     for part in (raw, raw.get("text_config")):
         for name, value in part.items() if isinstance(part, dict) else ():
             most = _MOST_LAYERS if name in _LAYER_COUNTS else LARGEST

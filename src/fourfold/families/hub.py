@@ -62,6 +62,7 @@ def locate(source: str | Path, choose: Choice = whole) -> Path:
     except _Unreachable as error:
         # The cache may hold only what another library needed. With no listing to say so, it is all there is.
         if not error.lacking and snapshot and files.present(snapshot, files.SETTINGS):
+            storage.log.warning("Cannot ask the hub whether %s is fully downloaded. Using the files here.", source)
             return snapshot
         lacking = f" Not yet downloaded: {', '.join(error.lacking)}." if error.lacking else ""
         raise CheckpointError(

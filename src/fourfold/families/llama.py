@@ -1,6 +1,6 @@
 """Llama, and the decoders that add a bias, a norm or a window to it: Mistral, Qwen2 and Qwen3."""
 
-from fourfold.families.family import Config, Family, Names, activation, decoder_heads, head_dim, require, under
+from fourfold.families.family import Config, Family, Names, activation, decoder_heads, head_dim, under
 from fourfold.families.rotary import context, rotary
 from fourfold.spec import (
     CAUSAL,
@@ -35,7 +35,6 @@ def _decoder(
     feed_forward_bias: bool = False,
     key_norm: bool = False,
 ) -> ModelSpec:
-    require(config, is_causal=True)
     width, heads, norm = config.hidden_size, config.num_attention_heads, Norm("rms", config.rms_norm_eps)
     dim, norms = getattr(config, "head_dim", None) or head_dim(width, heads), Norms(input=norm)
     keys = Keys(config.num_key_value_heads, dim, dim, rotary(config, dim), norm if key_norm else None)

@@ -17,7 +17,7 @@ def config_for(spec: ModelSpec) -> dict[str, Any]:
 def own(config: Config) -> ModelSpec:
     if (version := getattr(config, "format_version", None)) != FORMAT_VERSION:
         raise CheckpointError(
-            f"This checkpoint has format_version {version!r}, and this fourfold reads {FORMAT_VERSION}. Upgrade fourfold."
+            f"This checkpoint has format_version {version!r}, but only {FORMAT_VERSION} can be read. Upgrade fourfold."
         )
     return from_json(config.spec)
 

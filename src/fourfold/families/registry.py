@@ -3,13 +3,14 @@
 from dataclasses import replace
 
 from fourfold.errors import CheckpointError
-from fourfold.families import bart, bert, gemma3, gpt2, llama, modernbert, own, t5
+from fourfold.families import bart, bert, deberta, gemma3, gpt2, llama, modernbert, own, t5
 from fourfold.families.family import Family
 from fourfold.spec import ModelSpec
 
 FAMILIES: dict[str, Family] = {
     "bart": bart.BART,
     "bert": bert.BERT,
+    "deberta-v2": deberta.DEBERTA,
     "distilbert": bert.DISTILBERT,
     "fourfold": own.OWN,
     "gemma3": gemma3.GEMMA3,

@@ -122,11 +122,14 @@ def pipeline(folder: Path, found: list[Module]) -> Pipeline:
         )
     if config.get("truncate_dim"):
         raise unsupported("truncate_dim", config["truncate_dim"], "no truncate_dim, and shorten the vectors yourself")
+    include_prompt = bool(_pooling_config(found).get("include_prompt", True))
+    if not include_prompt and "weighted_mean" in pooling(found):
+        raise unsupported("include_prompt", False, "another pooling than weightedmean, or the prompt included")
     return Pipeline(
         normalize=found[-1][0] == "Normalize",
         prompts=prompts,
         default_prompt=prompts.get(default) or None,
-        include_prompt=bool(_pooling_config(found).get("include_prompt", True)),
+        include_prompt=include_prompt,
         lower_case=bool(text_settings(found).get("do_lower_case")),
     )
 

@@ -7,7 +7,7 @@ from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from fourfold.errors import CheckpointError
-from fourfold.spec import FULL, Attention, Keys, ModelSpec, Stack
+from fourfold.spec import FULL, Attention, Keys, ModelSpec, Source, Stack
 
 LARGEST = 2**24  # of any size: kernels index with 32 bits, and float32 counts positions exactly up to here
 _MAY_BE_ZERO = {"behind", "ahead", "positions", "position_offset", "segments"}
@@ -90,6 +90,15 @@ def _stack(spec: ModelSpec, stack: Stack, name: str) -> None:
         exact = bias.buckets // (4 if bias.bidirectional else 2)
         _check(0 < exact < bias.max_distance, f"{bias.buckets} buckets do not suit distances to {bias.max_distance}")
         _check(len({layer.attention.heads for layer in stack.layers}) == 1, f"the {name}'s bias is for one head count")
+    if positions := stack.relative_positions:
+        exact, distance = positions.reach // 2, positions.max_distance
+        _check(
+            not distance or 0 < exact < distance - 1, f"{positions.reach} buckets do not suit distances to {distance}"
+        )
+        for attention in (layer.attention for layer in stack.layers):
+            dim = attention.sources[0].keys.key_dim if attention.sources else 0
+            plain = attention.sources == (Source(Keys(attention.heads, dim, dim), FULL),) and not bias
+            _check(plain and not spec.decoder, "relative positions need an encoder with plain attention")
 
 
 def _keys(keys: Keys, where: str) -> None:

@@ -34,6 +34,8 @@ def projections(spec: ModelSpec) -> dict[str, tuple[int, list[int]]]:
         for index, layer in enumerate(stack.layers):
             name, inner = f"{stack_name}.layers.{index}", layer.feed_forward.width
             add(f"{name}.attention", layer.attention)
+            if stack.relative_positions and not stack.relative_positions.shared:
+                found[f"{name}.attention.position_input"] = spec.width, found[f"{name}.attention.input"][1][:2]
             if layer.cross_attention:
                 add(f"{name}.cross_attention", layer.cross_attention)
             found[f"{name}.feed_forward.input"] = spec.width, [inner] * (2 if layer.feed_forward.gated else 1)

@@ -21,6 +21,7 @@ class Context:
     batch: Batch
     cache: KVCache
     distance_bias: Tensor | None = None
+    relative_positions: Tensor | None = None
     rotations: dict[spec.Rotary, Tensor] = field(default_factory=dict)
 
     def rotate(self, x: Tensor, keys: spec.Keys) -> Tensor:

@@ -12,12 +12,14 @@ from fourfold.model import ops
 from fourfold.model.attention import Attention, Context, Memory, RelativeBias
 from fourfold.model.basic import Embedding, FeedForward, Linear, LowRank, optional_norm, parameter
 from fourfold.model.cache import KVCache
+from fourfold.model.disentangled import DisentangledAttention, RelativePositions
 
 
 class Layer(nn.Module):
-    def __init__(self, layer: spec.Layer, width: int, name: str) -> None:
+    def __init__(self, layer: spec.Layer, width: int, name: str, positions: spec.RelativePositions | None) -> None:
         super().__init__()
-        self.attention = Attention(layer.attention, width, f"{name}.attention")
+        own = layer.attention, width, f"{name}.attention"
+        self.attention = DisentangledAttention(*own, positions) if positions else Attention(*own)
         cross = layer.cross_attention
         self.cross_attention = Attention(cross, width, f"{name}.cross_attention", cross=True) if cross else None
         self.feed_forward = FeedForward(layer.feed_forward, width)
@@ -33,14 +35,18 @@ class Stack(nn.Module):
     def __init__(self, stack: spec.Stack, width: int, name: str) -> None:
         super().__init__()
         self.embedding = Embedding(stack.embedding, width) if stack.embedding else None
-        bias = stack.relative_bias
+        bias, positions = stack.relative_bias, stack.relative_positions
         self.relative_bias = RelativeBias(bias, stack.layers[0].attention.heads) if bias else None
-        self.layers = nn.ModuleList(Layer(layer, width, f"{name}.layers.{i}") for i, layer in enumerate(stack.layers))
+        self.relative_positions = RelativePositions(positions, width) if positions else None
+        self.layers = nn.ModuleList(
+            Layer(layer, width, f"{name}.layers.{i}", positions) for i, layer in enumerate(stack.layers)
+        )
         self.norm = optional_norm(stack.norm, width)
 
     def forward(self, x: Tensor, context: Context, only_read: bool) -> Tensor:
         """The hidden state before `norm`."""
         context.distance_bias = self.relative_bias() if self.relative_bias else None
+        context.relative_positions = self.relative_positions() if self.relative_positions else None
         for layer in self.layers:
             x = layer(x, context, only_read and layer is self.layers[-1])
         return x
