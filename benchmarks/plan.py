@@ -1,4 +1,4 @@
-"""Which variants run which cases: all until they have been tried on a quiet machine, and after that only those that can win."""
+"""Which variants run which cases: each until it has had a quiet trial, and after that only the winners."""
 
 from collections.abc import Sequence
 
