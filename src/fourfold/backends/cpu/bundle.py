@@ -92,6 +92,6 @@ def open_bundle(
 
 _PACKING_SOURCES = (
     *("calibration.py", "calibration.txt", "capture.py", "plan.py"),
-    *("cpu/bundle.py", "cpu/bundling.py", "cpu/packing.py"),
+    *("cpu/bundle.py", "cpu/bundling.py", "cpu/packing.py", "cpu/rounding.py"),
     *("cpu/kernels/dots.py", "cpu/kernels/inputs.py", "cpu/kernels/matmul.py"),
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fourfold.backends import plan
-from fourfold.backends.calibration import Channels, calibrate
+from fourfold.backends.calibration import Inputs, calibrate
 from fourfold.backends.capture import capture
 from fourfold.backends.cpu import packing
 from fourfold.backends.cpu.bundle import Bundle, Form, array_name, forms
@@ -31,14 +31,14 @@ log = logging.getLogger("fourfold")
 def write_bundle(
     file: BinaryIO, checkpoint: Checkpoint, precision: Precision, target: Target, adapter: tuple[Adapter, Bundle] | None
 ) -> None:
-    channels: dict[str, Channels] = {}
+    inputs: dict[str, Inputs] = {}
     log.info("Packing %s. Later runs reuse the result.", (adapter[0] if adapter else checkpoint).source)
     model = Transformer.pretrained(checkpoint)
     if adapter:
         model.adapt(adapter[0].updates(model.shapes()))
     elif dot_for(precision, target).integer:
-        channels = calibrate(model, checkpoint)
-    writer, plans = _Writer(file, target, channels), {}
+        inputs = calibrate(model, checkpoint)
+    writer, plans = _Writer(file, target, inputs), {}
     for program in checkpoint.spec.programs:
         steps, weights = capture(model, program)
         plans[program] = json.dumps(plan.to_json(steps))
@@ -78,17 +78,17 @@ def _precision_of(step: Step, precision: Precision) -> Precision:
 
 
 class _Writer:
-    def __init__(self, file: BinaryIO, target: Target, channels: dict[str, Channels]) -> None:
-        self.file, self.target, self.channels = file, target, channels
+    def __init__(self, file: BinaryIO, target: Target, inputs: dict[str, Inputs]) -> None:
+        self.file, self.target, self.inputs = file, target, inputs
         self.arrays: dict[str, tuple[int, int, str, int]] = {}
 
     def strips(self, step: Step, weights: dict[str, Tensor], precision: Precision) -> None:
-        given, dot, balanced = step.arguments, dot_for(precision, self.target), None
+        given, dot = step.arguments, dot_for(precision, self.target)
         weight, bias = weights[given["weight"].name], given["bias"] and weights[given["bias"].name]
-        if dot.integer:
-            balanced = packing.balance(weight, self.channels.get(given["weight"].name))
-            self.tensor(array_name(step, "weight", "balance"), balanced)
-        strips = packing.strips(dot, weight, bias, given["scale"], given.get("gated", False), balanced)
+        inputs = self.inputs[given["weight"].name] if dot.integer else None
+        if inputs:
+            self.tensor(array_name(step, "weight", "balance"), packing.balance(inputs))
+        strips = packing.strips(dot, weight, bias, given["scale"], given.get("gated", False), inputs)
         self._write(array_name(step, "weight", "strips"), precision, len(weight), strips)
 
     def tensor(self, name: str, tensor: Tensor) -> None:

@@ -5,86 +5,72 @@ ruin it. So the kernel first subtracts each input channel's mean, balances it ag
 blocks of channels by a Hadamard matrix, which leaves numbers that look normal. All three are undone here.
 """
 
+from functools import cache
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from fourfold.backends.calibration import Channels
+from fourfold.backends.calibration import Inputs
 from fourfold.backends.cpu.kernels.dots import INT4_LEVELS, Dot, Int4, Int8
-from fourfold.backends.cpu.kernels.inputs import BLOCK
+from fourfold.backends.cpu.kernels.inputs import BLOCK, mixed_blocks
 from fourfold.backends.cpu.kernels.matmul import BANK_COLUMNS, BANKS, STRIP
+from fourfold.backends.cpu.language import ceil_div
+from fourfold.backends.cpu.rounding import Rounder
 
-_CHUNK_VALUES = 1 << 20  # weights packed at a time: they stay in cache, and a large matrix is never copied whole
+_CHUNK_VALUES = 1 << 21  # weights packed at a time, so that a large matrix is never copied whole
 
 
-def balance(weight: Tensor, channels: Channels | None) -> Tensor:
+def balance(inputs: Inputs) -> Tensor:
     """[2, padded inputs]: the factor and the term that the kernel applies to each input channel."""
-    if channels is None:
-        channels = Channels(torch.zeros(weight.shape[1]), torch.ones(weight.shape[1]))
-    squares = sum(part.float().square().sum(0) for part in weight.split(_chunk_rows(weight)))
-    # The floors keep a channel that the sample text left silent from being turned up without bound.
-    variance = (channels.square - channels.mean.square()).clamp(min=0)
-    inputs, weights = (each + 0.05 * each.median() + 1e-3 * each.mean() + 1e-30 for each in (variance, squares))
-    factor = (weights / weights.mean() * inputs.mean() / inputs) ** 0.25
-    return _pad(torch.stack([factor, -channels.mean * factor]).nan_to_num(0.0, 0.0, 0.0), BLOCK)
+    return _pad(torch.stack([inputs.factor, -inputs.mean * inputs.factor]), BLOCK)
 
 
 def strips(
-    dot: Dot, weight: Tensor, bias: Tensor | None, scale: float, gated: bool, balanced: Tensor | None
+    dot: Dot, weight: Tensor, bias: Tensor | None, scale: float, gated: bool, inputs: Inputs | None
 ) -> list[NDArray[np.uint8]]:
-    """The packed matrix, in pieces."""
+    """The packed matrix, in pieces. Integer formats need `inputs`."""
     halves = 2 if gated else 1
-    width, chunk = len(weight) // halves, _chunk_rows(weight)
-    biases = torch.zeros(len(weight)) if bias is None else bias.float()
+    width, chunk = len(weight) // halves, max(1, _CHUNK_VALUES // weight.shape[1] // STRIP) * STRIP
+    all_biases = torch.zeros(len(weight)) if bias is None else bias.float()
+    if isinstance(dot, Int8):
+        assert inputs
+        rounder = Rounder(dot, rotate(inputs.directions.T, dot.lanes).T / _growth(weight) ** 0.5)
     chunks, run_starts = [], []
     for start in range(0, width, chunk):
-        rows, chunk_biases = (
-            _interleave(t.unflatten(0, (halves, -1))[:, start : start + chunk]) for t in (weight, biases)
+        rows, biases = (
+            _interleave(t.unflatten(0, (halves, -1))[:, start : start + chunk]) for t in (weight, all_biases)
         )
-        rows, scales, starts = _pad(rows.float(), BLOCK), torch.full([len(rows)], scale), torch.zeros(len(rows)).int()
+        rows, scales, starts = rows.float(), torch.full([len(rows)], float(scale)), torch.zeros(len(rows)).int()
         if isinstance(dot, Int8):
-            assert balanced is not None
-            rows = rows / balanced[0].where(balanced[0] > 0, 1.0)
-            chunk_biases = chunk_biases - scale * rows @ balanced[1]
-            rows, units = (round_to_int4 if isinstance(dot, Int4) else round_to_int8)(dot, rotate(rows, dot.lanes))
-            scales, starts = scales * units / BLOCK, -dot.input_zero * rows.sum(1, dtype=torch.int32)
+            assert inputs
+            biases = biases + scale * (rows @ inputs.mean)
+            rows, units = rounder(rotate(rows / inputs.factor, dot.lanes))
+            scales, starts = scales * units / _growth(weight), -dot.input_zero * rows.sum(1, dtype=torch.int32)
             if dot.narrow:
                 run_starts.append(_run_starts(dot, rows))
-        chunks.append(_lay_out(dot, rows, scales, chunk_biases, starts))
+        chunks.append(_lay_out(dot, _pad(rows, BLOCK), scales, biases, starts))
     return [*(banks[bank] for bank in range(BANKS) for banks in chunks), *run_starts]
 
 
 def rotate(rows: Tensor, lanes: int) -> Tensor:
-    """As the kernel does to its inputs. Done to both sides, it multiplies their product by BLOCK."""
-    hadamard = torch.ones(1, 1)
-    while len(hadamard) < BLOCK:
-        hadamard = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), hadamard)
-    blocks = rows.unflatten(1, (-1, BLOCK)) @ hadamard
+    """Pad and rotate, as the kernel does its inputs."""
+    blocks = _pad(rows, BLOCK).unflatten(1, (-1, BLOCK)) @ _hadamard(BLOCK)
+    mixed = mixed_blocks(blocks.shape[1])
+    blocks = (_hadamard(mixed) @ blocks.view(len(rows), mixed, -1)).view_as(blocks)
     return blocks.unflatten(2, (-1, lanes)).transpose(1, 2).flatten(1)
 
 
-def round_to_int8(dot: Int8, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows as int8 within the limits that `dot` sets, and what one unit of each row is worth."""
-    units = rows.abs().amax(1) / 127
-    if dot.narrow:  # each limit is less what rounding can add
-        runs = rows.view(len(rows), -1, dot.RUN, 2, 2)
-        longest = runs.square().sum(2).sum(3).amax((1, 2)).sqrt() / (dot.WEIGHT_LENGTH - 2.01)
-        widest = (rows[:, 0::2] + rows[:, 1::2]).abs().amax(1) / (dot.PAIR_LIMIT - 0.01)
-        units = torch.maximum(units, torch.maximum(longest, widest))
-    units = units.clamp(min=1e-30)
-    return (rows / units[:, None]).round().to(torch.int8), units
+def _growth(weight: Tensor) -> int:
+    """What rotating both sides multiplies a product by."""
+    return BLOCK * mixed_blocks(ceil_div(weight.shape[1], BLOCK))
 
 
-def round_to_int4(dot: Int8, rows: Tensor) -> tuple[Tensor, Tensor]:
-    levels = torch.tensor(INT4_LEVELS, dtype=torch.float32)
-    units = (rows.square().mean(1).sqrt() / _INT4_DEVIATION).clamp(min=1e-30)
-    rounded = levels[torch.bucketize(rows / units[:, None], (levels[1:] + levels[:-1]) / 2)]
-    return rounded.to(torch.int8), (rounded * rows).sum(1) / rounded.square().sum(1)
-
-
-_INT4_DEVIATION = 23.0  # of the normal variable that INT4_LEVELS suit
+@cache
+def _hadamard(size: int) -> Tensor:
+    return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), _hadamard(size // 2)) if size > 1 else torch.ones(1, 1)
 
 
 def _lay_out(dot: Dot, rows: Tensor, scales: Tensor, biases: Tensor, starts: Tensor) -> NDArray[np.uint8]:
@@ -114,7 +100,3 @@ def _interleave(halves: Tensor) -> Tensor:
 def _pad(tensor: Tensor, multiple: int) -> Tensor:
     missing = -tensor.shape[-1] % multiple
     return functional.pad(tensor, (0, missing)) if missing else tensor
-
-
-def _chunk_rows(weight: Tensor) -> int:
-    return max(1, _CHUNK_VALUES // weight.shape[1] // STRIP) * STRIP

@@ -1,5 +1,7 @@
 """The first half of a linear op: normalise each row and put it in the form that the tiles multiply."""
 
+from typing import Any
+
 from fourfold.backends.cpu.kernels.dots import Int8, dot_for
 from fourfold.backends.cpu.kernels.functions import ROUNDER
 from fourfold.backends.cpu.kernels.rowwise import normalize_run
@@ -11,6 +13,7 @@ from fourfold.backends.cpu.language import (
     Pointer,
     Value,
     Variable,
+    cases,
     constant,
     current,
     fma,
@@ -65,9 +68,20 @@ def prepare(
                 dot.write_inputs(inputs, column, (values + column).load(dot.lanes))
 
 
+def mixed_blocks(blocks: Any) -> Any:
+    """How many blocks are rotated together: a power of two that divides their number. For values or integers."""
+    return (blocks | 8) & -(blocks | 8)
+
+
+def _butterflies(vectors: list[Value]) -> list[Value]:
+    for span in (1 << bit for bit in range(len(vectors).bit_length() - 1)):
+        vectors = [vectors[i ^ span] - own if i & span else own + vectors[i ^ span] for i, own in enumerate(vectors)]
+    return vectors
+
+
 def _rotate(x: Pointer, balance: Pointer, width: Value, out: Pointer) -> None:
-    """Balance the channels and rotate each block. The blocks' vectors are dealt out in turn, so that a block
-    with an outlier is spread along the row."""
+    """Balance the channels, rotate each block, then rotate across blocks. The blocks' vectors are dealt out in
+    turn, so that no run of inputs holds only the block with an outlier."""
     lanes = current.target.lanes
     for start in loop(0, width, BLOCK):
         block = []
@@ -78,10 +92,15 @@ def _rotate(x: Pointer, balance: Pointer, width: Value, out: Pointer) -> None:
                 signs = constant(F32, [-1.0 if lane & span else 1.0 for lane in range(lanes)])
                 vector = fma(vector, signs, vector.shuffle(lane ^ span for lane in range(lanes)))
             block.append(vector)
-        for span in (1 << bit for bit in range(len(block).bit_length() - 1)):
-            block = [block[i ^ span] - own if i & span else own + block[i ^ span] for i, own in enumerate(block)]
-        for index, vector in enumerate(block):
-            (out + (index * width + start) // (BLOCK // lanes)).store(vector)
+        for index, vector in enumerate(_butterflies(block)):
+            (out + (index * width + start) // len(block)).store(vector)
+    share = width // (BLOCK // lanes)
+    for count in cases(mixed_blocks(width // BLOCK), (2, 4, 8)):
+        for start in loop(0, width, share):
+            for column in loop(start, start + share // count, lanes):
+                places = [out + column + share // count * index for index in range(count)]
+                for place, vector in zip(places, _butterflies([at.load(lanes) for at in places]), strict=True):
+                    place.store(vector)
 
 
 def _quantise(dot: Int8, x: Pointer, width: Value, out: Pointer) -> Value:
