@@ -228,6 +228,15 @@ def test_a_job_resumes_from_a_pipe_with_overwrite_and_with_its_model_moved(embed
     assert [row["text"] for row in saved("out.jsonl")] == TEXTS
 
 
+def test_deleting_an_unfinished_file_starts_again(embed, monkeypatch):
+    with monkeypatch.context() as patch:
+        stop_at(patch, 5, KeyboardInterrupt())
+        embed("out.jsonl")
+    os.unlink("out.jsonl")
+    printed = embed("out.jsonl", "--json").objects
+    assert [{"embedding": row["embedding"]} for row in saved("out.jsonl")] == printed and len(printed) == 7
+
+
 def test_two_jobs_cannot_share_an_output(embed):
     with output.Output(Path("out.jsonl"), overwrite=False):
         embed("out.jsonl", "--overwrite").fails("Another job")

@@ -18,6 +18,9 @@ from fourfold.cli import check, run, terminal
 from fourfold.cli.options import Option
 from fourfold.cli.tasks import TASKS
 
+# With no default, --help would go through Typer's conversion, which `Parsed` explains.
+_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 110, "default_map": {"help": False}}
+
 
 @dataclass(frozen=True)
 class Command:
@@ -41,7 +44,7 @@ def dispatch(arguments: list[str]) -> int:
         add_completion=False,
         no_args_is_help=True,
         rich_markup_mode=None,  # plain help is quicker, and never shortens an option's name to fit
-        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+        context_settings=_SETTINGS,
     )
     app.callback()(lambda: None)  # a group, even with one command in it
     pending: list[Callable[[], int]] = []
@@ -83,7 +86,7 @@ def _add(app: typer.Typer, name: str, command: Command, pending: list[Callable[[
 
     accept.__signature__ = inspect.Signature([_parameter(option) for option in command.options])  # type: ignore[attr-defined]
     accept.__annotations__ = {}
-    app.command(name, cls=Parsed, help=command.help)(accept)
+    app.command(name, cls=Parsed, help=command.help, context_settings=_SETTINGS)(accept)
 
 
 def _parameter(option: Option) -> inspect.Parameter:

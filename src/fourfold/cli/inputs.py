@@ -22,6 +22,8 @@ def role_options(roles: Sequence[Role]) -> Iterator[Option]:
 class Inputs:
     def __init__(self, roles: Sequence[Role], given: dict[str, Any]) -> None:
         self.arguments: list[str] = list(given.get("texts", ()))
+        if any("\udc80" <= character <= "\udcff" for text in self.arguments for character in text):
+            raise InputError("A TEXT has bytes that are not text in this terminal's locale. Use a UTF-8 one.")
         path = given.get("input")
         self.file = InputFile(None if str(path) == "-" else path, **chosen(READING, given))
         self.fixed: dict[str, str] = {role.name: given[role.name] for role in roles if role.name in given}

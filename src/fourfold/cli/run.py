@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
@@ -58,8 +58,6 @@ class _Run:
         self.cut_short = 0
         if self.best and not self.ranked:
             raise InputError("--top-k prints the best documents for one query. With --output, every row is kept.")
-        if "output" in given and "json" in given:
-            raise InputError("--json prints results and --output writes them, as its extension says. Use one of them.")
         if "output" not in given and given.keys() & {"overwrite", "result_prefix"}:
             raise InputError("--overwrite and --result-prefix are about a file. Name it with --output.")
 
@@ -75,7 +73,7 @@ class _Run:
             live.reply(model, self.task, self.inputs.arguments[0], **self.options)
             return 0
         failed, printed, ranking = 0, 0, list[Row]()
-        with self._progress(0, bar=not sys.stdout.isatty() or self.ranked) as advance:
+        with self._progress(0, bar=self.ranked or terminal.prints_to_file()) as advance:
             for batch in self._finished(model, rows, 0, advance):
                 failed += sum(row.problem is not None for row in batch)
                 if self.ranked:
@@ -101,9 +99,11 @@ class _Run:
             writer = open_writer(suffix, model.embed([]).shape[1] if suffix == ".npy" else 0)
             rows = output.begin(writer, self._identity(model), rows, self.inputs.rows if rereadable else None)
             try:
-                with self._progress(output.rows, bar=True) as advance:
+                with self._progress(output.rows, bar="json" not in self.given) as advance:
                     for batch in self._finished(model, rows, output.rows, advance):
                         output.write(batch, (*self.task.fields, "error"), prefix)
+                        if "json" in self.given:
+                            self._print(model, batch, 0)
                 output.finish()
             except (Error, KeyboardInterrupt) as stop:
                 if output.rows:
@@ -122,6 +122,8 @@ class _Run:
 
         model = fourfold.load(self.given["model"], **chosen(options.LOAD, self.given))
         require(model.checkpoint, self.task.name)
+        if self.task.name == "rerank":
+            log.info("Each score is a %s.", model.rerank_scale)
         return model
 
     def _start(self) -> tuple[Model, Iterator[Row]]:
@@ -138,7 +140,9 @@ class _Run:
             raise BadRow(first[0])
         return self._load(), chain(first, rows)
 
-    def _finished(self, model: Model, rows: Iterable[Row], done: int, advance: Any) -> Iterator[list[Row]]:
+    def _finished(
+        self, model: Model, rows: Iterable[Row], done: int, advance: Callable[[int], None]
+    ) -> Iterator[list[Row]]:
         def call(batch: list[Row]) -> list[Result]:
             return self.task.call(model, self.inputs.texts(batch), **self.options)
 
@@ -152,8 +156,9 @@ class _Run:
             done += len(batch)
             advance(done)
 
-    def _progress(self, done: int, bar: bool) -> AbstractContextManager[Any]:
-        bar = bar and not self.typed and len(self.inputs.arguments) != 1
+    def _progress(self, done: int, bar: bool) -> AbstractContextManager[Callable[[int], None]]:
+        if self.typed or len(self.inputs.arguments) == 1:
+            return nullcontext(lambda done: None)
         return terminal.progress(done, lambda: len(self.inputs.arguments) or self.inputs.file.estimate_rows(), bar)
 
     def _print(self, model: Model, rows: list[Row], before: int) -> None:

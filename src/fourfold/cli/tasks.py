@@ -76,7 +76,7 @@ def _rerank(model: Model, texts: Texts, **options: Any) -> list[Result]:
     places: dict[str, list[int]] = {}
     for place, query in enumerate(texts["query"]):
         places.setdefault(query, []).append(place)
-    scores = {}
+    scores: dict[int, float] = {}
     for query, group in places.items():
         try:
             ranking = model.rerank(query, [texts["document"][place] for place in group], **options)

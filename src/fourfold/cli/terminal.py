@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
-_LOG_SECONDS = 30  # between lines of progress, where there is no terminal to draw a bar on
+_LOG_SECONDS = 30  # between lines of progress, where no bar can be drawn
 
 # Text from a file or a model must not move the cursor, or retitle the window.
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
@@ -31,6 +31,11 @@ def write(text: str) -> None:
         sys.stdout.flush()
     except OSError as error:
         raise OutputClosed from error
+
+
+def prints_to_file() -> bool:
+    """Otherwise results may reach the screen, even through a pipe, and a bar would be drawn over them."""
+    return not sys.stdout.isatty() and sys.stdout.seekable()
 
 
 def notify(text: str) -> None:
@@ -71,10 +76,8 @@ def progress(start: int, estimate: Callable[[], int | None], bar: bool) -> Itera
             logged = time.monotonic()
             log.info("%s rows done, %s", f"{done:,}", rate(done))
 
-    if not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO)):
+    if not (bar and sys.stderr.isatty() and log.isEnabledFor(logging.INFO)):
         yield write_line
-    elif not bar:
-        yield lambda done: None
     else:
         from rich.console import Console
         from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn

@@ -80,7 +80,7 @@ class Output:
         self._writer, self._job = writer, json.loads(json.dumps(job, default=str))
         self._data_path = self._spool_path if writer.spooled else self.path
         self._rows_read = False
-        if self._recorded:
+        if self._recorded and (self._data_path.exists() or self.path.exists()):  # or the user threw the job away
             try:
                 with self._writing():
                     return self._resume(rows)

@@ -26,6 +26,8 @@ def read_parquet(path: Path) -> Iterator[Row]:
         try:
             # With a buffer, a row group is read page by page: one may hold the whole file.
             table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            if len(set(names := table.schema_arrow.names)) < len(names):
+                raise ValueError("two columns have the same name. Rename one of them.")
             for batch in table.iter_batches(batch_size=512, use_threads=False):
                 values = [column.cast(_plain(column.type)).to_pylist() for column in batch.columns]
                 for index, cells in enumerate(zip(*values, strict=True)):
