@@ -180,13 +180,13 @@ class Pointer:
         kind = _shaped(self.element, lanes)
         if mask is None:
             return Value(current.builder.load(self.raw, typ=kind, align=1))
-        return call(f"llvm.masked.load.{_suffix(kind)}.p0", kind, self, mask, Value(ir.Constant(kind, None)))
+        return call(f"llvm.masked.load.{_suffix(kind)}.p0", kind, self, Value(I32(1)), mask, zeros(self.element, lanes))
 
     def store(self, new: Value, mask: Value | None = None) -> None:
         if mask is None:
             current.builder.store(new.raw, self.raw, align=1)
         else:
-            call(f"llvm.masked.store.{_suffix(new.raw.type)}.p0", VOID, new, self, mask)
+            call(f"llvm.masked.store.{_suffix(new.raw.type)}.p0", VOID, new, self, Value(I32(1)), mask)
 
     def prefetch(self, level: int = 1) -> None:
         """Start bringing this line into that level of cache. Any address is safe."""
@@ -223,7 +223,7 @@ def local(element: ir.Type, count: int) -> Pointer:
 
 
 def call(name: str, result: ir.Type, *arguments: Value | Pointer) -> Value:
-    """Call an LLVM intrinsic or a function of the C library."""
+    """Call an LLVM intrinsic or a function of the C library. LLVM accepts an intrinsic's older signatures."""
     raws, module = [argument.raw for argument in arguments], current.builder.module
     function = module.globals.get(name) or ir.Function(module, ir.FunctionType(result, [r.type for r in raws]), name)
     return Value(current.builder.call(function, raws))
@@ -287,7 +287,7 @@ def loop(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[V
     index, end = Variable(0 if stop is None else start), Value(value(start if stop is None else stop).raw)
     for _ in while_(lambda: index < end):
         yield index.get()
-        index += step
+        index.set(index + step)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ ruin it. So the kernel first subtracts each input channel's mean, balances it ag
 blocks of channels by a Hadamard matrix, which leaves numbers that look normal. All three are undone here.
 """
 
+from collections.abc import Iterable
 from functools import cache
 
 import numpy as np
@@ -21,6 +22,7 @@ from fourfold.backends.cpu.language import ceil_div
 from fourfold.backends.cpu.rounding import Rounder
 
 _CHUNK_VALUES = 1 << 21  # weights packed at a time, so that a large matrix is never copied whole
+Chunk = tuple[Tensor, Tensor, Tensor]  # whole strips' rows, padded, with each row's scale and bias
 
 
 def balance(inputs: Inputs) -> Tensor:
@@ -34,25 +36,19 @@ def strips(
     """The packed matrix, in pieces. Integer formats need `inputs`."""
     halves = 2 if gated else 1
     width, chunk = len(weight) // halves, max(1, _CHUNK_VALUES // weight.shape[1] // STRIP) * STRIP
-    all_biases = torch.zeros(len(weight)) if bias is None else bias.float()
-    if isinstance(dot, Int8):
-        assert inputs
-        rounder = Rounder(dot, rotate(inputs.directions.T, dot.lanes).T / _growth(weight) ** 0.5)
-    chunks, run_starts = [], []
-    for start in range(0, width, chunk):
-        rows, biases = (
-            _interleave(t.unflatten(0, (halves, -1))[:, start : start + chunk]) for t in (weight, all_biases)
-        )
-        rows, scales, starts = rows.float(), torch.full([len(rows)], float(scale)), torch.zeros(len(rows)).int()
-        if isinstance(dot, Int8):
-            assert inputs
-            biases = biases + scale * (rows @ inputs.mean)
-            rows, units = rounder(rotate(rows / inputs.factor, dot.lanes))
-            scales, starts = scales * units / _growth(weight), -dot.input_zero * rows.sum(1, dtype=torch.int32)
-            if dot.narrow:
-                run_starts.append(_run_starts(dot, rows))
-        chunks.append(_lay_out(dot, _pad(rows, BLOCK), scales, biases, starts))
-    return [*(banks[bank] for bank in range(BANKS) for banks in chunks), *run_starts]
+    wholes = [t.unflatten(0, (halves, -1)) for t in (weight, torch.zeros(len(weight)) if bias is None else bias)]
+    parts = ([_interleave(t[:, start : start + chunk]).float() for t in wholes] for start in range(0, width, chunk))
+    if not isinstance(dot, Int8):
+        return lay_out(dot, ((_pad(rows, BLOCK), torch.full_like(biases, scale), biases) for rows, biases in parts))
+    assert inputs
+    growth = BLOCK * mixed_blocks(ceil_div(weight.shape[1], BLOCK))  # what rotating both sides multiplies by
+    rounder = Rounder(dot, rotate(inputs.directions.T, dot.lanes).T / growth**0.5)
+
+    def rounded(rows: Tensor, biases: Tensor) -> Chunk:
+        integers, units = rounder(rotate(rows / inputs.factor, dot.lanes))
+        return integers, units * (scale / growth), biases + scale * (rows @ inputs.mean)
+
+    return lay_out(dot, (rounded(*part) for part in parts))
 
 
 def rotate(rows: Tensor, lanes: int) -> Tensor:
@@ -63,31 +59,36 @@ def rotate(rows: Tensor, lanes: int) -> Tensor:
     return blocks.unflatten(2, (-1, lanes)).transpose(1, 2).flatten(1)
 
 
-def _growth(weight: Tensor) -> int:
-    """What rotating both sides multiplies a product by."""
-    return BLOCK * mixed_blocks(ceil_div(weight.shape[1], BLOCK))
-
-
 @cache
 def _hadamard(size: int) -> Tensor:
     return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), _hadamard(size // 2)) if size > 1 else torch.ones(1, 1)
 
 
-def _lay_out(dot: Dot, rows: Tensor, scales: Tensor, biases: Tensor, starts: Tensor) -> NDArray[np.uint8]:
+def lay_out(dot: Dot, chunks: Iterable[Chunk]) -> list[NDArray[np.uint8]]:
+    banked, run_starts = [], []
+    for rows, scales, biases in chunks:
+        starts = torch.zeros_like(scales)
+        if isinstance(dot, Int8):
+            starts = -dot.input_zero * rows.sum(1, dtype=torch.int32)
+            run_starts += [_run_starts(dot, rows)] if dot.narrow else []
+        columns = [_stored(dot, rows), scales[:, None], biases[:, None], starts[:, None]]
+        lines = torch.cat([each.contiguous().view(torch.int32) for each in columns], dim=1)
+        banked.append(lines.unflatten(0, (-1, BANKS, BANK_COLUMNS)).permute(1, 0, 3, 2).contiguous())
+    pieces = [*(banks[bank] for bank in range(BANKS) for banks in banked), *run_starts]
+    return [piece.numpy().view(np.uint8) for piece in pieces]
+
+
+def _stored(dot: Dot, rows: Tensor) -> Tensor:
     if isinstance(dot, Int4):
         codes = torch.bucketize(rows, torch.tensor(INT4_LEVELS, dtype=torch.int8)).to(torch.uint8)
         first, second = codes.unflatten(1, (-1, 2, 4)).unbind(2)
-        rows = (first | second << 4).flatten(1)
-    elif dot.depth == 2:
-        rows = rows.bfloat16()
-    words = rows.contiguous().view(torch.int32)
-    lines = torch.cat([words, *(each.view(torch.int32)[:, None] for each in (scales, biases, starts))], dim=1)
-    return lines.unflatten(0, (-1, BANKS, BANK_COLUMNS)).permute(1, 0, 3, 2).contiguous().numpy().view(np.uint8)
+        return (first | second << 4).flatten(1)
+    return rows.bfloat16() if dot.depth == 2 else rows
 
 
-def _run_starts(dot: Int8, rows: Tensor) -> NDArray[np.uint8]:
+def _run_starts(dot: Int8, rows: Tensor) -> Tensor:
     sums = rows.view(-1, STRIP, rows.shape[1] // (4 * dot.RUN), dot.RUN, 2, 2).sum((3, 5), dtype=torch.int32)
-    return (-dot.input_zero * sums).to(torch.int16).transpose(1, 2).contiguous().numpy().view(np.uint8)
+    return (-dot.input_zero * sums).to(torch.int16).transpose(1, 2).contiguous()
 
 
 def _interleave(halves: Tensor) -> Tensor:

@@ -69,7 +69,7 @@ class Program:
         free: dict[int, list[int]] = defaultdict(list)
         self._offsets: dict[Value, int] = {}
         passing_pages = capacity["tokens"] // PAGE_TOKENS + capacity["sequences"]
-        end = passing_pages * self.lowering.passing_page_bytes
+        end = self._passing_bytes = passing_pages * self.lowering.passing_page_bytes
         for index, call in enumerate(self.calls):
             sizes = {view.value: 4 * capacity[view.value.rows] * _stride(view.value) + SLACK for view in _views(call)}
             for value, size in sizes.items():

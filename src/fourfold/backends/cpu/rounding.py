@@ -33,7 +33,7 @@ class Rounder:
 
     def _int8(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         # Plain rounding adds at most 1 to a pair and 2 to a length. Corrections seldom add more.
-        units = self._excess(rows, margin=2.01).clamp(min=1e-30)
+        units = self._excess(rows, margin=2).clamp(min=1e-30)
         scaled = rows / units[:, None]
         rounded = self._round(scaled, lambda columns: columns.round_().clamp_(-127, 127))
         if (too_large := self._excess(rounded, margin=0) > 1).any():

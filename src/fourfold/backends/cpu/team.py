@@ -3,7 +3,9 @@
 import ctypes
 import os
 import threading
+from contextlib import suppress
 from functools import cache
+from queue import SimpleQueue
 
 import numpy as np
 from llvmlite import ir
@@ -76,12 +78,23 @@ class Team:
         words[[Job.THREADS, Job.COUNTERS, Job.COUNTER_STRIDE]] = self._threads, self._counters.ctypes.data, MAX_STEPS
         words[Job.INSIDE] = _CLOSED
         self._job, self._addresses = words.data, (words.ctypes.data, self._numbers.ctypes.data)
-        self._turn, self._busy, self._helpers = threading.Lock(), threading.Event(), 0
+        self._turn, self._helpers, self._busy = threading.Lock(), 0, False
+        self._sleepers: list[SimpleQueue[None]] = []
 
     def _help(self, number: int) -> None:
         job, numbers = self._addresses
-        while self._busy.wait():
+        bell: SimpleQueue[None] = SimpleQueue()
+        while True:
             self._follow(job, numbers + 8 * number)
+            self._sleepers.append(bell)
+            if self._busy:  # a job began before the leader could know to ring
+                self._ring()
+            bell.get()
+
+    def _ring(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._sleepers.pop().put(None)
 
     def run(self, steps: int, count: int, tables: int, pages: int, scratch_bytes: int, times: int = 0) -> None:
         """Do `count` steps. The other arguments are addresses, and the scratch memory that each thread needs."""
@@ -97,10 +110,12 @@ class Team:
             job[0], job[1], job[2], job[3] = steps, count, tables, pages  # the first words of Job, in order
             job[4], job[5], job[6] = self._scratch_address, self._scratch_bytes, times
             try:
-                self._busy.set()
+                self._busy = True
+                if self._sleepers:
+                    self._ring()
                 self._lead(*self._addresses)
             finally:
-                self._busy.clear()
+                self._busy = False
 
 
 @cache

@@ -149,7 +149,9 @@ class Int8(Dot):
         kind = ir.VectorType(I32, self.lanes)
         match self.target.int8:
             case "vpdpbusd":
-                return call(f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", kind, total, inputs, weights)
+                return call(
+                    f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", kind, total, inputs.view(I32), weights.view(I32)
+                )
             case "sdot":
                 return call("llvm.aarch64.neon.sdot.v4i32.v16i8", kind, total, inputs, weights)
             case "vpmaddubsw":

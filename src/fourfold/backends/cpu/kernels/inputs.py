@@ -123,7 +123,7 @@ def _quantise(dot: Int8, x: Pointer, width: Value, out: Pointer) -> Value:
             longest.set(maximum(squares, longest))
     unit = maximum(largest.reduce(maximum) / 127, 1e-30)
     if dot.narrow:  # rounding moves each of 16 inputs by up to a half, so their length by up to 2
-        unit = maximum(intrinsic("sqrt", longest.reduce(maximum)) / (dot.INPUT_LENGTH - 2.01), unit)
+        unit = maximum(intrinsic("sqrt", longest.reduce(maximum)) / (dot.INPUT_LENGTH - 2), unit)
     inverse = 1.0 / unit
     for start in loop(0, width, run):
         (out + start).store(fma((x + start).load(run), inverse, ROUNDER + dot.input_zero).view(I32).to(I8))

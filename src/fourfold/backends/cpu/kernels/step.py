@@ -81,7 +81,7 @@ class Thread:
             with when(finished > 0):
                 done.atomic_add(finished)
             unfinished.set(done.atomic_load() < tasks)
-            visited += 1
+            visited.set(visited + 1)
         wait(lambda: done.atomic_load() < tasks)
 
     def share_rows(self, rows: Value, width: Index) -> Iterator[Value]:

@@ -1,0 +1,83 @@
+"""The cache folder: whatever happens to it, results stay right."""
+
+import os
+import threading
+import time
+
+import pytest
+
+from fourfold import Error, storage
+
+LARGE = bytes(range(256)) * 8192
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FOURFOLD_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(storage, "_fallback", [])
+    return tmp_path / "cache"
+
+
+def entry(key="key", content=LARGE):
+    return storage.cached("things", key, lambda file: file.write(content))
+
+
+def test_an_entry_is_made_once():
+    assert entry(content=b"first") == entry(content=b"second")
+    assert entry().read_bytes() == b"first"
+
+
+@pytest.mark.parametrize("damaged", [b"", LARGE[:-1], LARGE[:-1] + b"x"], ids=["empty", "cut", "changed"])
+def test_a_damaged_entry_is_made_again(damaged):
+    entry()
+    time.sleep(0.06)
+    entry().write_bytes(damaged)  # once its digest has been noted
+    assert entry().read_bytes() == LARGE
+
+
+def test_a_digest_follows_content_even_if_size_and_time_are_put_back(tmp_path):
+    (path := tmp_path / "weights").write_bytes(LARGE)
+    time.sleep(0.06)
+    before, stat = storage.file_digest(path), path.stat()
+    path.write_bytes(LARGE[::-1])
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert storage.file_digest(path) != before
+
+
+def test_a_full_disk_is_a_clear_error_that_leaves_nothing_behind(folder):
+    def fail(file):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    with pytest.raises(Error, match=r"No space left.*FOURFOLD_CACHE"):
+        storage.cached("things", "key", fail)
+    assert not list((folder / "things").iterdir())
+
+
+def test_a_folder_that_cannot_be_written_still_works(folder):
+    folder.write_text("a file is in the way")
+    assert entry(content=b"first").read_bytes() == entry(content=b"second").read_bytes() == b"first"
+
+
+def test_two_first_runs_at_once_both_get_a_whole_entry():
+    both, found = threading.Barrier(2), []
+
+    def write(file):
+        both.wait()
+        file.write(LARGE)
+
+    runs = [threading.Thread(target=lambda: found.append(storage.cached("things", "key", write))) for _ in range(2)]
+    for action in ("start", "join"):
+        for each in runs:
+            getattr(each, action)()
+    assert [path.read_bytes() for path in found] == [LARGE, LARGE]
+
+
+def test_the_least_recently_used_entry_is_evicted(monkeypatch):
+    monkeypatch.setattr(storage, "LIMIT_BYTES", 2 * len(LARGE))
+    used, unused = entry("a"), entry("b")
+    for path in (used, unused):
+        os.utime(path.parent, (1, 1))
+    entry("a")
+    newest = entry("c")
+    assert (used.exists(), unused.exists(), newest.exists()) == (True, False, True)
