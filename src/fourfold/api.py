@@ -265,7 +265,7 @@ class Model:
         return _shaped(single, tag, self._reader("tag", "tags", adapter), items)
 
     @overload
-    def answer(  # type: ignore[overload-overlap]
+    def answer(
         self, question: str, context: str, top_k: int = 1, *, adapter: AdapterChoice = None, **options: Any
     ) -> list[Span]: ...
     @overload
@@ -308,7 +308,7 @@ class Model:
         return _shaped(single, answer_freely, self.engine, questions, contexts, top_k, adapter=chosen, **options)
 
     @overload
-    def generate(self, prompts: str | TokenIds, *, adapter: AdapterChoice = None, **options: Any) -> Generation: ...  # type: ignore[overload-overlap]
+    def generate(self, prompts: str | TokenIds, *, adapter: AdapterChoice = None, **options: Any) -> Generation: ...
     @overload
     def generate(
         self, prompts: Iterable[str | TokenIds], *, adapter: AdapterChoice = None, **options: Any
@@ -346,7 +346,7 @@ class Model:
         return stream_chat(self.engine, messages, adapter=self._adapters.choose(adapter), **options)
 
     @overload
-    def translate(  # type: ignore[overload-overlap]
+    def translate(
         self,
         texts: str,
         source: str | None = None,
@@ -380,7 +380,7 @@ class Model:
         return _shaped(single, translate, self.engine, items, source=source, target=target, adapter=chosen, **options)
 
     @overload
-    def summarize(self, texts: str, *, adapter: AdapterChoice = None, **options: Any) -> Generation: ...  # type: ignore[overload-overlap]
+    def summarize(self, texts: str, *, adapter: AdapterChoice = None, **options: Any) -> Generation: ...
     @overload
     def summarize(self, texts: Iterable[str], *, adapter: AdapterChoice = None, **options: Any) -> list[Generation]: ...
     def summarize(self, texts: str | Iterable[str], *, adapter: AdapterChoice = None, **options: Any) -> Any:
@@ -416,4 +416,5 @@ class Model:
         self, token_ids: TokenIds, decoder_ids: TokenIds | None = None, *, adapter: AdapterChoice = None
     ) -> NDArray[np.float32]:
         """One sequence's logits, [positions, vocabulary]. `decoder_ids` includes the decoder's start token."""
-        return logits(self.engine, token_ids, decoder_ids, adapter=self._adapters.choose(adapter))
+        chosen = self._adapters.choose(adapter)
+        return logits(self.engine, token_ids, decoder_ids, adapter=chosen)  # type: ignore[arg-type]

@@ -1,6 +1,7 @@
 """Answers that a model points at in their context."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fourfold.engine import Input
 from fourfold.errors import InputError
@@ -27,26 +28,39 @@ def answer(
     max_tokens = count("max_tokens", max_tokens)
     frame = reader.frames.pair
 
-    def prepare(pair: tuple[list[int], str]) -> tuple[list[Input], Words]:
+    def prepare(pair: tuple[list[int], str]) -> tuple[list[Input], tuple[Words, list[int]]]:
         question, context = pair
         words = split_words(reader.frames.tokenizer, context)
         room = room_beside("The question", len(question), len(words.ids), reader.limit - frame.size)
-        return reader.every_token(frame, words.ids, room, question), words
+        inputs, firsts = reader.every_token(frame, words.ids, room, question), []
+        for window in inputs:  # the first token is read too: a model points there when it sees no answer
+            assert window.read
+            firsts.append(window.read.start)
+            window.read = range(window.read.stop)
+        return inputs, (words, firsts)
 
     results = reader.run(zip(reader.encode(questions), contexts, strict=True), prepare)
     return [
-        _spans(context, words, np.concatenate(outputs), top_k, max_tokens) if len(words.firsts) else []
-        for context, (outputs, words) in zip(contexts, results, strict=True)
+        _spans(context, words, _chances(outputs, firsts), top_k, max_tokens) if len(words.firsts) else []
+        for context, (outputs, (words, firsts)) in zip(contexts, results, strict=True)
     ]
 
 
-def _spans(context: str, words: Words, logits: Array, top_k: int, max_tokens: int) -> list[Span]:
-    """The likeliest runs of whole words. `logits` is [tokens, 2]: that the answer starts, and ends, at each.
+def _chances(outputs: list[Array], firsts: list[int]) -> NDArray[np.float64]:
+    """For each token of the context, the probabilities that the answer starts and ends there.
 
-    One softmax spans the whole context. Window by window, one with no answer in it would still be sure of something.
+    One softmax spans the whole context: window by window, one with no answer in it could still be sure of something.
+    "No answer" takes part too, as judged by the window that believes it least.
     """
-    starts, ends = np.maximum.reduceat(softmax(logits, axis=0), words.firsts).T
-    stops = np.append(words.firsts[1:], len(logits))
+    nothing = min((rows[:1] for rows in outputs), key=np.sum)
+    logits = np.concatenate([nothing, *(rows[first:] for rows, first in zip(outputs, firsts, strict=True))])
+    return softmax(logits, axis=0)[1:]
+
+
+def _spans(context: str, words: Words, chances: NDArray[np.float64], top_k: int, max_tokens: int) -> list[Span]:
+    """The likeliest runs of whole words."""
+    starts, ends = np.maximum.reduceat(chances, words.firsts).T
+    stops = np.append(words.firsts[1:], len(chances))
     found = []
     for extra in range(min(max_tokens, len(starts))):  # the words after the first
         scores = starts[: len(starts) - extra] * ends[extra:]

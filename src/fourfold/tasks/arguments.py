@@ -1,7 +1,7 @@
 """What callers pass, checked and put in one form: a list of items, and whether they gave one item or many."""
 
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -34,7 +34,7 @@ def flag(name: str, value: object) -> bool:
 def choice(name: str, value: Any, allowed: Sequence[T]) -> T:
     if not isinstance(value, str) or value not in allowed:
         raise InputError(f"{name} must be one of {', '.join(map(str, allowed))}, not {value!r}.")
-    return value
+    return allowed[allowed.index(value)]
 
 
 def string(value: object, name: str = "The text") -> str:
@@ -83,7 +83,9 @@ def _listed(value: Any) -> list[Any] | None:
     """The items of a list, tuple, array or generator; None for a single value."""
     if isinstance(value, str | bytes | bytearray):
         return None
-    if isinstance(value, Mapping | Set) or hasattr(value, "columns"):  # would give its keys, or no fixed order
+    if isinstance(value, Mapping | set | frozenset) or hasattr(
+        value, "columns"
+    ):  # would give its keys, or no fixed order
         raise InputError(f"A {type(value).__name__} cannot be used as input. Give a list of the texts in it.")
     if hasattr(value, "tolist"):  # NumPy, PyTorch and pandas
         value = value.tolist()

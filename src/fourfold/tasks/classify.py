@@ -15,6 +15,7 @@ from fourfold.tasks.reader import Reader, best, mean_by_tokens, sigmoid, softmax
 from fourfold.tasks.windows import consecutive, overlapping, room_beside, truncated_pair
 
 HYPOTHESIS = "This example is {}."
+_RELEVANT = ("label_1", "1", "relevant", "true", "yes")  # what rerankers with two classes call the second
 
 Windows = tuple[list[Input], list[range]]
 
@@ -73,10 +74,12 @@ def classify_zero_shot(
 
 
 def rerank(reader: Reader, query: str, documents: list[str]) -> list[Ranked]:
-    if reader.width > 2:
+    labels = reader.checkpoint.labels
+    if len(labels) > 2 or (len(labels) == 2 and labels[1].lower() not in _RELEVANT):
         raise TaskError(
-            f"{reader.checkpoint.source} is an {reader.checkpoint.spec.architecture} with {reader.width} classes, and "
-            "none of them is relevance. Use a cross-encoder, such as cross-encoder/ms-marco-MiniLM-L6-v2."
+            f"This {reader.checkpoint.spec.architecture}, {reader.checkpoint.source}, scores {', '.join(labels[:8])} "
+            "rather than relevance. Use a cross-encoder, such as cross-encoder/ms-marco-MiniLM-L6-v2, "
+            "or classify (query, document) pairs."
         )
     query_ids = next(reader.encode([query]))
     logits = np.empty(len(documents))
@@ -129,7 +132,7 @@ def _verdicts(checkpoint: Checkpoint) -> list[int]:
     no = [index for index in no if index not in yes]
     if not yes or not no:
         raise TaskError(
-            f"{checkpoint.source} is an {checkpoint.spec.architecture} that knows only its own labels "
+            f"This {checkpoint.spec.architecture}, {checkpoint.source}, knows only its own labels "
             f"({', '.join(checkpoint.labels[:8])}). Choosing among others needs a model with entailment and "
             "contradiction labels, such as facebook/bart-large-mnli. Or leave labels out."
         )

@@ -10,9 +10,10 @@ from fourfold.engine import Input
 from fourfold.engine.inputs import checked_tokens, vocabulary
 from fourfold.errors import CheckpointError, InputError
 from fourfold.tasks.arguments import Text, string
-from fourfold.tasks.reader import TEXTS_AT_ONCE, Array, Reader, mean_by_tokens
+from fourfold.tasks.reader import Array, Reader, mean_by_tokens
 from fourfold.tasks.windows import consecutive, room_beside
 
+_BLOCK = 1024  # vectors normalised at once
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]*")
 
 
@@ -47,8 +48,8 @@ def embed(reader: Reader, texts: list[Text], prompt: str | None = None) -> Array
     for index, (outputs, windows) in enumerate(reader.run(texts, prepare)):
         vectors[index] = outputs[0] if len(outputs) == 1 else mean_by_tokens(np.concatenate(outputs), windows)
     if pipeline.normalize:
-        for start in range(0, len(vectors), TEXTS_AT_ONCE):
-            block = vectors[start : start + TEXTS_AT_ONCE]
+        for start in range(0, len(vectors), _BLOCK):
+            block = vectors[start : start + _BLOCK]
             block /= np.sqrt(np.add.reduce(block * block, axis=1, keepdims=True, initial=1e-24))
     return vectors
 

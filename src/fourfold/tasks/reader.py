@@ -10,13 +10,13 @@ from fourfold.engine import Engine, Input
 from fourfold.errors import CheckpointError, Error, InputError
 from fourfold.families import Adapter
 from fourfold.spec import HeadName
-from fourfold.tasks.windows import Frame, Frames, centres, overlapping
+from fourfold.tasks.windows import STRETCH, Frame, Frames, centres, overlapping, stretches
 
 T = TypeVar("T")
 U = TypeVar("U")
 Array = NDArray[np.float32]
 
-TEXTS_AT_ONCE = 1024  # for the tokenizer
+CHARACTERS_AT_ONCE = 2**18  # for the tokenizer
 TOKENS_AT_ONCE = 2**16  # for the engine: many steps' worth, so that few run part full
 VALUES_AT_ONCE = 2**24  # of output, which matters when a row is as wide as the vocabulary
 
@@ -39,8 +39,16 @@ class Reader:
 
     def encode(self, texts: list[str]) -> Iterator[list[int]]:
         """Each text's token ids, with no special tokens."""
-        for start in range(0, len(texts), TEXTS_AT_ONCE):
-            yield from self.frames.tokenizer.encode_batch(texts[start : start + TEXTS_AT_ONCE], special_tokens=False)
+        tokenizer, start, characters = self.frames.tokenizer, 0, 0
+        for stop, text in enumerate(texts, 1):
+            characters += len(text) + 1
+            if len(text) > STRETCH:
+                yield from tokenizer.encode_batch(texts[start : stop - 1], False)
+                yield [token for _, part in stretches(text) for token in tokenizer.encode(part, False)]
+                start, characters = stop, 0
+            elif characters >= CHARACTERS_AT_ONCE or stop == len(texts):
+                yield from tokenizer.encode_batch(texts[start:stop], False)
+                start, characters = stop, 0
 
     def pooled(self, tokens: list[int], segments: list[int] | None = None, skip: int = 0) -> Input:
         """An input whose tokens, past the first `skip`, are pooled. Only those that the pooling uses are read."""

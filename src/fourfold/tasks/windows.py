@@ -1,5 +1,7 @@
 """How token ids are cut to fit a model's limit, and framed by its special tokens."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -10,7 +12,9 @@ from fourfold.families.tokenizer import Tokenizer
 from fourfold.tasks.abilities import tokenizer_of
 
 OVERLAP = 4  # neighbouring windows share a quarter of their tokens
+STRETCH = 2**16  # characters. A tokenizer needs over 100 bytes for each that it works on
 
+_SEAM = re.compile(r"(?<=\S) (?=\w)")  # no token holds both sides of this
 _PROBE = "the 1 a ."
 
 
@@ -68,6 +72,15 @@ class Frames:
 
     def _has_segments(self) -> bool:
         return any(stack.embedding and stack.embedding.segments for stack in self._checkpoint.spec.stacks.values())
+
+
+def stretches(text: str) -> Iterator[tuple[int, str]]:
+    """A text in parts that can be tokenized apart, each with its offset."""
+    start = 0
+    while seam := _SEAM.search(text, start + STRETCH):
+        yield start, text[start : seam.start()]
+        start = seam.start()
+    yield start, text[start:]
 
 
 def consecutive(length: int, room: int) -> list[range]:

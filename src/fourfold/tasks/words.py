@@ -11,8 +11,10 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import Encoding
 
 from fourfold.families.tokenizer import Tokenizer
+from fourfold.tasks.windows import stretches
 
 # Scripts written without spaces: Thai, Lao, Myanmar, Khmer, kana and Han. Each of their tokens counts as a word.
 _UNSPACED = re.compile(
@@ -32,10 +34,22 @@ class Words:
 
 
 def split_words(tokenizer: Tokenizer, text: str) -> Words:
-    encoding = tokenizer.backend.encode(text, add_special_tokens=False)
+    ids: list[int] = []
+    tables = []
+    for offset, part in stretches(text):
+        encoding = tokenizer.backend.encode(part, add_special_tokens=False)
+        tables.append(
+            np.array(_words(tokenizer, encoding, part), np.intp).reshape(-1, 3) + np.array([len(ids), offset, offset])
+        )
+        ids += encoding.ids
+    return Words(ids, *np.concatenate(tables).T)
+
+
+def _words(tokenizer: Tokenizer, encoding: Encoding, text: str) -> list[list[int]]:
+    """Each word's [first token, start, end]."""
     # WordPiece marks the pieces that continue a word, and its models were trained on those words.
     marks_pieces = bool(getattr(tokenizer.backend.model, "continuing_subword_prefix", None))
-    words: list[list[int]] = []  # [first token, start, end]
+    words: list[list[int]] = []
     owner = blank = blank_owner = None
     for token, ((start, end), word) in enumerate(zip(encoding.offsets, encoding.word_ids, strict=True)):
         while start < end and text[start].isspace():
@@ -53,8 +67,7 @@ def split_words(tokenizer: Tokenizer, text: str) -> Words:
             # A lone space token before a word is that word's first, where training put the label.
             words.append([blank if blank is not None and blank_owner == word else token, start, end])
         owner, blank = word, None
-    firsts, starts, ends = np.array(words, np.intp).reshape(-1, 3).T
-    return Words(encoding.ids, firsts, starts, ends)
+    return words
 
 
 def _continues(text: str, end: int, start: int, same_owner: bool, marks_pieces: bool) -> bool:
