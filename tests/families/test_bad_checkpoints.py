@@ -179,3 +179,5 @@ def test_what_is_not_a_models_folder(tiny, tmp_path):
     assert_refused(None, "hub name or a folder")
     edit_json(tmp_path / "adapter_config.json")
     assert_refused(tmp_path, "It is an adapter")
+    edit_json(copied(tiny("llama"), tmp_path) / "adapter_config.json")
+    assert_refused(tmp_path / "copy", "both a model and an adapter")

@@ -4,6 +4,7 @@ import shutil
 
 import huggingface_hub
 import pytest
+from beside_transformers import copied
 
 from fourfold.errors import CheckpointError
 from fourfold.families import hub, open_checkpoint, read_spec
@@ -62,6 +63,13 @@ def test_another_librarys_download_opens_offline(fake):
     fake.snapshot_download("maker/model", allow_patterns=["config.json", "model.safetensors"])
     fake.online = False
     assert open_checkpoint("maker/model").family == "llama"
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(fake, tmp_path):
+    fake.folder = copied(fake.folder, tmp_path, hidden_act="mish")
+    with pytest.raises(CheckpointError, match="mish"):
+        open_checkpoint("maker/model")
+    assert not (fake.snapshot / "model.safetensors").exists()
 
 
 def test_an_unknown_name(fake):

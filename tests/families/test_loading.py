@@ -195,6 +195,6 @@ def test_a_warm_opening_imports_nothing_heavy(tiny):
     assert json.loads(subprocess.check_output([sys.executable, "-c", script, *sources])) == [expected, []]
 
 
-@pytest.mark.parametrize(("family", "limit"), [("roberta", CONTEXT), ("t5", CONTEXT), ("bart", CONTEXT)])
-def test_the_input_limit_leaves_out_unused_position_rows(tiny, family, limit):
-    assert open_checkpoint(tiny(family)).input_limit == limit
+@pytest.mark.parametrize("family", ["roberta", "t5", "bart"])
+def test_the_input_limit_is_the_usable_positions_or_the_tokenizers_length(tiny, family):
+    assert open_checkpoint(tiny(family)).input_limit == CONTEXT

@@ -11,7 +11,8 @@ from fourfold.families import open_checkpoint, read_spec
 HEADS = [(family, head) for family in FAMILIES for head in ("tokens", None)]
 HEADS += [(family, head) for family in (*ENCODERS, "gpt2", "llama") for head in ("classes", "tags", "spans")]
 HEADS += [(family, "classes") for family in ("mistral", "qwen2", "qwen3", "gemma3_text", "gemma3", "t5", "mt5", "bart")]
-HEADS += [("t5", "tags"), ("t5", "encoder"), ("mt5", "encoder")]
+HEADS += [(family, head) for family in ("mistral", "qwen2", "qwen3") for head in ("tags", "spans")]
+HEADS += [("t5", "tags"), ("mt5", "tags"), ("t5", "encoder"), ("mt5", "encoder")]
 
 
 @pytest.mark.parametrize(("family", "head"), HEADS)

@@ -68,7 +68,7 @@ def check_unchanged(known: dict[Path, str]) -> None:
 
 def open_checkpoint(source: str | Path) -> Checkpoint:
     """Only the first opening of given content imports transformers or PyTorch: later ones read what it found."""
-    folder = hub.locate(source)
+    folder = hub.locate(source, vet=read_spec)
     modules = sentence.modules(folder)
     model_folder = modules[0][1]
     if not files.present(model_folder, ("config.json",)) or not files.present(model_folder, files.WEIGHTS):

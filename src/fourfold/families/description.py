@@ -72,6 +72,11 @@ def read_config(folder: Path) -> dict[str, Any]:
             "It is an adapter: load its base model, with this as `adapter`." if is_adapter else "Give a model's folder."
         )
         raise CheckpointError(f"{folder} has no config.json. {fix}")
+    if (folder / "adapter_config.json").is_file():  # transformers would apply it, but only if PEFT is installed
+        raise CheckpointError(
+            f"{folder} holds both a model and an adapter. Move the adapter's files to a folder of their own, "
+            "and give that as `adapter` if it should be applied."
+        )
     raw = files.read_json(folder / "config.json")
     family_of(raw.get("model_type"))
     if raw.get("quantization_config") or raw.get("quantization"):

@@ -11,8 +11,8 @@ from fourfold.spec import Activation, Dense, Head, HeadName, ModelSpec
 Config = Any  # a transformers config, with its defaults filled in and its old spellings brought up to date
 
 # Our module or parameter, and the stored one as transformers saves it. "{i}" is a layer's number, a tuple is
-# concatenated along the outputs, and "a|b" is whichever is stored. An entry for "name:gated" replaces the one for "name"
-# in a model whose feed-forwards are gated.
+# concatenated along the outputs, and "a|b" is whichever is stored. An entry for "name:gated" replaces the one for
+# "name" in a model whose feed-forwards are gated.
 Names = Mapping[str, str | tuple[str, ...]]
 
 _INDEX = re.compile(r"(?<=layers\.)\d+|(?<=memories\.)\d+")

@@ -43,7 +43,8 @@ def _in_model(name: str) -> bool:
     return bool(_MODULE_FOLDER.fullmatch(str(PurePosixPath(name).parent)))
 
 
-def locate(source: str | Path, choose: Choice = whole) -> Path:
+def locate(source: str | Path, choose: Choice = whole, vet: Callable[[str], object] | None = None) -> Path:
+    """`vet` is called with the name before anything is downloaded, so that it can refuse the model cheaply."""
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise CheckpointError(f"A model is named by a hub name or a folder, not by {source!r}.")
     path = os.path.expanduser(source)
@@ -58,7 +59,7 @@ def locate(source: str | Path, choose: Choice = whole) -> Path:
     with suppress(OSError):
         snapshot = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
     try:
-        return _fetch(source, snapshot, choose)
+        return _fetch(source, snapshot, choose, vet)
     except _Unreachable as error:
         # The cache may hold only what another library needed. With no listing to say so, it is all there is.
         if not error.lacking and snapshot and files.present(snapshot, files.SETTINGS):
@@ -84,16 +85,18 @@ class _Unreachable(Exception):
         self.lacking = lacking
 
 
-def _fetch(name: str, snapshot: Path | None, choose: Choice) -> Path:
+def _fetch(name: str, snapshot: Path | None, choose: Choice, vet: Callable[[str], object] | None) -> Path:
     wanted = choose(_listing(name, snapshot))
     lacking = [file for file in wanted if not (snapshot and (snapshot / file).is_file())]
     if snapshot and not lacking:
         return snapshot
     if not wanted:
         raise CheckpointError(f"{name} on the hub has no config.json. Choose a checkpoint in transformers' format.")
+    if vet:
+        vet(name)
     import huggingface_hub
 
-    storage.log.info("Downloading %s.", name)
+    storage.log.info("Downloading %s: %s.", name, ", ".join(lacking))
     revision = snapshot.name if snapshot else None
     try:
         folder = huggingface_hub.snapshot_download(name, revision=revision, cache_dir=_cache(), allow_patterns=wanted)

@@ -70,7 +70,7 @@ def convert_marian(loaded: Any) -> tuple[list[str], tokenizers.Tokenizer]:
     if loaded.get_vocab() != {piece: index for index, piece in enumerate(pieces)}:
         raise ValueError("vocab.json must number every token, from 0 and without gaps")
     serialised = [model.serialized_model_proto() for model in (loaded.spm_source, loaded.spm_target)]
-    source = sentencepiece_model_pb2.ModelProto.FromString(serialised[0])
+    source = sentencepiece_model_pb2.ModelProto.FromString(serialised[0])  # type: ignore[attr-defined]
     scores = {piece.piece: piece.score for piece in source.pieces}
     scored = [(piece, scores.get(piece, _FOREIGN_SCORE * len(piece) ** 2)) for piece in pieces]
     backend = tokenizers.Tokenizer(models.Unigram(scored, loaded.unk_token_id))

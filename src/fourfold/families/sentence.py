@@ -56,7 +56,7 @@ def modules(folder: Path) -> list[Module]:
         return [("Transformer", folder)]
     found: list[Module] = []
     for entry in files.read_json(path, list) or [None]:
-        name = str(entry.get("type") if isinstance(entry, dict) else entry)
+        name = str(entry.get("type")) if isinstance(entry, dict) else repr(entry)
         kind = name.rpartition(".")[2] if name.startswith("sentence_transformers.") else None
         if kind == "Dropout":
             continue

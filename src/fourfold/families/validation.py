@@ -1,6 +1,7 @@
 """Kernels trust the spec, so every spec is checked here: each field's type and range, then how the parts fit."""
 
 import math
+from collections.abc import Callable
 from dataclasses import is_dataclass
 from functools import cache
 from types import UnionType
@@ -11,7 +12,7 @@ from fourfold.spec import FULL, Attention, Keys, ModelSpec, Source, Stack
 
 LARGEST = 2**24  # of any size: kernels index with 32 bits, and float32 counts positions exactly up to here
 _MAY_BE_ZERO = {"behind", "ahead", "positions", "position_offset", "segments"}
-_field_types = cache(get_type_hints)
+_field_types: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
 def _check(holds: object, problem: str) -> None:
