@@ -10,8 +10,7 @@ from typing import Any, Literal, TypeVar, get_args, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from fourfold.backends import Settings, open_backend
-from fourfold.backends.base import KVFormat
+from fourfold.backends import Settings, default_kv, open_backend
 from fourfold.backends.machine import cores
 from fourfold.engine import Engine, Generation, Stream
 from fourfold.errors import Error, InputError
@@ -42,6 +41,7 @@ __all__ = ["Generation", "Label", "Model", "Ranked", "Score", "Span", "load"]
 T = TypeVar("T")
 Folder = str | os.PathLike[str]
 AdapterChoice = Folder | Literal[False] | None
+AskedKV = Literal["float32", "bfloat16"]
 TokenIds = Sequence[int] | NDArray[np.integer]
 
 
@@ -66,7 +66,7 @@ def load(
         threads: By default, the cores that this process may use.
         backend: "native", or "reference" for plain PyTorch.
         adapter: A LoRA folder in PEFT's layout, for every call that names no other.
-        kv: How keys and values are cached. By default "float32" at that precision, else "bfloat16".
+        kv: How keys and values are cached, "float32" or "bfloat16". By default float32 at that precision, else 16 bits.
         replay: "exact" or "full", which give the same results. This release runs every layer on every token.
         prefix_cache: Whether prompts may share cached prefixes, which changes no result. This release shares none.
         speculate: Only False in this release.
@@ -76,7 +76,7 @@ def load(
     arguments.flag("prefix_cache", prefix_cache)
     arguments.choice("backend", backend, ("native", "reference"))
     asked_precision = None if precision is None else arguments.choice("precision", precision, get_args(Precision))
-    asked_kv = None if kv is None else arguments.choice("kv", kv, get_args(KVFormat))
+    asked_kv = None if kv is None else arguments.choice("kv", kv, get_args(AskedKV))
     if backend == "reference" and asked_precision in ("int8", "int4"):
         raise InputError(f"The reference backend runs float32 and bfloat16. For {precision}, use the native one.")
     threads = cores() if threads is None else arguments.count("threads", threads)
@@ -87,7 +87,7 @@ def load(
     checkpoint = open_checkpoint(source if isinstance(source, str) else Path(source))
     adapters = Adapters(checkpoint, default=adapter)
     chosen = asked_precision or checkpoint.precision
-    settings = Settings(chosen, asked_kv or ("float32" if chosen == "float32" else "bfloat16"), device, threads)
+    settings = Settings(chosen, asked_kv or default_kv(chosen, device), device, threads)
     return Model(Engine(checkpoint, open_backend(backend, checkpoint, settings)), settings, adapters)
 
 

@@ -49,10 +49,10 @@ def test_exp2_is_exact_where_softmax_relies_on_it():
 
 
 def run_kernel(cpu, kernel, rows, *arguments, **options):
-    step, tables = np.zeros(STEP_WORDS, np.int64), np.array([2, rows], np.int32)
+    step, table = np.zeros(STEP_WORDS, np.int64), np.array([rows], np.int32)
     words = [each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments]
-    step[: 2 + len(words)] = compiler.address(kernel, cpu, **options), 0, *words
-    team(cpu, 2).run(step.ctypes.data, 1, tables.ctypes.data, 0, 1 << 16)
+    step[: 3 + len(words)] = compiler.address(kernel, cpu, **options), table.ctypes.data, 0, *words
+    team(cpu, 2).run(step.ctypes.data, 1, 0, 0, 1 << 16)
 
 
 def multiply(cpu, prepared, pieces, width, outputs):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from random_models import ARCHITECTURES, RandomCheckpoint, random_sequences, random_spec, run
 
-from fourfold.backends import Settings
+from fourfold.backends import Settings, default_kv
 from fourfold.backends.cpu import target
 from fourfold.backends.cpu.backend import CpuBackend
 from fourfold.backends.reference import ReferenceBackend
@@ -15,7 +15,7 @@ TARGETS = [each.name for each in target.supported()]
 
 
 def backend(spec, precision="float32", threads=2, kind=CpuBackend):
-    kv = "float32" if precision == "float32" else "bfloat16"
+    kv = default_kv(precision, "cpu")
     return kind(RandomCheckpoint(spec), Settings(precision, kv, "cpu", threads))
 
 

@@ -13,8 +13,7 @@ from random_models import ARCHITECTURES, random_sequences, random_spec, run
 from test_native_backend import assert_identical, backend, error
 
 from fourfold.backends import machine
-from fourfold.backends.cpu import backend as backend_module
-from fourfold.backends.cpu import lowering, memory, program, team
+from fourfold.backends.cpu import lowering, memory, pool, program, team
 from fourfold.backends.reference import ReferenceBackend
 
 
@@ -99,7 +98,7 @@ def test_full_buffers_are_not_overrun_and_stale_numbers_do_no_harm(architecture,
     spec = random_spec(architecture, 0)
     sequences = random_sequences(spec, [255, 1])
     expected = run(backend(spec, "int8"), spec, sequences)
-    for module in (backend_module, lowering, program):
+    for module in (pool, lowering, program):
         monkeypatch.setattr(module, "allocate", fenced)
     native = backend(spec, "int8")
     run(native, spec, sequences[::-1])

@@ -1,9 +1,25 @@
 """How a model step runs: in plain PyTorch, on generated CPU kernels, or on a GPU."""
 
-from fourfold.backends.base import Backend, Settings
-from fourfold.families import Checkpoint
+from importlib.util import find_spec
 
-__all__ = ["Backend", "Settings", "open_backend"]
+from fourfold.backends.base import Backend, KVFormat, Settings
+from fourfold.errors import Error
+from fourfold.families import Checkpoint
+from fourfold.spec import Precision
+
+__all__ = ["Backend", "Settings", "default_kv", "open_backend"]
+
+
+def default_kv(precision: Precision, device: str) -> KVFormat:
+    """The cache format that a precision implies: float32 for itself, else the 16 bits that multiply fastest."""
+    if precision in ("float32", "bfloat16"):
+        return precision
+    if device == "cpu":
+        from fourfold.backends.cpu.target import host
+
+        if host().machine == "x86_64" and not host().bfloat16:
+            return "int16"
+    return "bfloat16"
 
 
 def open_backend(name: str, checkpoint: Checkpoint, settings: Settings) -> Backend:
@@ -12,6 +28,12 @@ def open_backend(name: str, checkpoint: Checkpoint, settings: Settings) -> Backe
         from fourfold.backends.cpu.backend import CpuBackend
 
         return CpuBackend(checkpoint, settings)
+    if name == "native" and settings.device.startswith("cuda"):
+        if find_spec("triton") is None:
+            raise Error("The native GPU backend needs Triton. Install it, or use backend='reference' or device='cpu'.")
+        from fourfold.backends.cuda.backend import CudaBackend
+
+        return CudaBackend(checkpoint, settings)
     from fourfold.backends.reference import ReferenceBackend
 
     return ReferenceBackend(checkpoint, settings)

@@ -10,7 +10,7 @@ from fourfold.batch import Batch
 from fourfold.families import Adapter
 from fourfold.spec import Precision
 
-KVFormat = Literal["float32", "bfloat16"]
+KVFormat = Literal["float32", "bfloat16", "int16"]  # int16, scaled by token and head, is the x86 kernels' alone
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,9 @@ from fourfold.backends import machine
 from fourfold.backends.base import Settings
 from fourfold.backends.cpu import target
 from fourfold.backends.cpu.bundle import open_bundle
-from fourfold.backends.cpu.lowering import Lowering, PageLayout
-from fourfold.backends.cpu.memory import allocate
+from fourfold.backends.cpu.lowering import Lowering
+from fourfold.backends.cpu.pool import Pool
 from fourfold.backends.cpu.program import Program
-from fourfold.backends.cpu.tables import Tables
 from fourfold.backends.cpu.team import team
 from fourfold.batch import Batch
 from fourfold.families import Adapter, Checkpoint
@@ -24,14 +23,13 @@ class CpuBackend:
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self.checkpoint, self.settings, self.target = checkpoint, settings, target.host()
         self.bundle = open_bundle(checkpoint, settings.precision, self.target)
-        self.layout = PageLayout(checkpoint.spec, settings.kv)
+        self.pool = Pool(checkpoint.spec, settings.kv)
         self.step_tokens = max(512, 64 * settings.threads)
-        self.page_limit = machine.page_limit(self.layout.bytes)
+        self.page_limit = machine.page_limit(self.pool.page_bytes)
         self._programs: OrderedDict[tuple[str, str | None], Program] = OrderedDict()
-        self._pages, self._pages_address = np.empty((0, self.layout.bytes), np.uint8), 0
 
     def run(self, program: str, batch: Batch, adapter: Adapter | None = None) -> NDArray[np.float32]:
-        return self.program(program, adapter).run(batch, self._pages_address)
+        return self.program(program, adapter).run(batch, self.pool.address)
 
     def program(self, name: str, adapter: Adapter | None = None) -> Program:
         key = name, adapter.fingerprint if adapter else None
@@ -39,7 +37,7 @@ class CpuBackend:
             bundle, threads = self.bundle, self.settings.threads
             if adapter:
                 bundle = open_bundle(self.checkpoint, self.settings.precision, self.target, (adapter, bundle))
-            lowering = Lowering(bundle.plan(name), bundle, self.layout, self.target, Tables(threads))
+            lowering = Lowering(bundle.plan(name), bundle, self.pool, self.target)
             self._programs[key] = Program(lowering, team(self.target, threads))
             if len(self._programs) > _KEPT_PROGRAMS:
                 self._programs.popitem(last=False)
@@ -47,11 +45,7 @@ class CpuBackend:
         return self._programs[key]
 
     def reserve(self, pages: int) -> None:
-        if pages > len(self._pages):
-            count = max(pages, min(self.page_limit, max(64, 2 * len(self._pages))))
-            grown = allocate(count * self.layout.bytes).reshape(count, self.layout.bytes)
-            grown[: len(self._pages)] = self._pages
-            self._pages, self._pages_address = grown, grown.ctypes.data
+        self.pool.reserve(pages)
 
     def copy_page(self, source: int, target: int) -> None:
-        self._pages[target] = self._pages[source]
+        self.pool.copy(source, target)

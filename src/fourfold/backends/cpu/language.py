@@ -74,6 +74,9 @@ class Value:
         raw = self.raw
         return Value(current.builder.fneg(raw) if _is_float(raw.type) else current.builder.neg(raw))
 
+    def __invert__(self) -> Value:
+        return Value(current.builder.not_(self.raw))
+
     def __abs__(self) -> Value:
         return intrinsic("fabs", self)
 
@@ -98,6 +101,10 @@ class Value:
         raw = self.raw
         lanes = self.lanes * size(_element(raw.type)) // size(element)
         return Value(current.builder.bitcast(raw, _shaped(element, lanes)))
+
+    def bits(self) -> Value:
+        """A vector of conditions as the bits of one number."""
+        return Value(current.builder.bitcast(self.raw, ir.IntType(self.lanes))).to(I64, signed=False)
 
     def spread(self, lanes: int) -> Value:
         raw = self.raw
@@ -195,6 +202,11 @@ class Pointer:
     def atomic_add(self, amount: Index) -> Value:
         """Returns what was there before."""
         return Value(current.builder.atomic_rmw("add", self.raw, value(amount).raw, "seq_cst"))
+
+    def atomic_store(self, new: Value) -> None:
+        # As a fence and a plain store, since llvmlite's atomic one needs a typed pointer.
+        current.builder.fence("release")
+        self.store(new)
 
     def atomic_load(self) -> Value:
         return Value(current.builder.load_atomic(self.raw, "acquire", 8, typ=I64))

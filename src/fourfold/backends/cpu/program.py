@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fourfold.backends.cpu import compiler
-from fourfold.backends.cpu.kernels.step import STEP_WORDS
+from fourfold.backends.cpu.kernels.pages import SHELF
+from fourfold.backends.cpu.kernels.step import COMING_WORDS, STEP_WORDS
+from fourfold.backends.cpu.kernels.tables import records
 from fourfold.backends.cpu.language import round_up
 from fourfold.backends.cpu.lowering import Call, Fallback, Lowering, PassingPages, Pointers, View
 from fourfold.backends.cpu.memory import SLACK, allocate
@@ -37,25 +39,21 @@ class Program:
         self.times: NDArray[np.int64] | None = None  # set it to have the clock noted after each call
         self._capacity: dict[Rows, int] = {"tokens": 0, "read": 0, "sequences": 0}
         self._work = sum(call.work for call in self.calls if isinstance(call, Call))
-        self._fallbacks = [index for index, call in enumerate(self.calls) if isinstance(call, Fallback)]
+        self._stops = [*(n for n, call in enumerate(self.calls) if isinstance(call, Fallback)), len(self.calls)]
 
     def run(self, batch: Batch, pages: int) -> NDArray[np.float32]:
-        rows: dict[Rows, int] = {"tokens": len(batch.tokens), "read": len(batch.read), "sequences": len(batch.spans)}
+        words, tokens, read = records(batch)
+        rows: dict[Rows, int] = {"tokens": tokens, "read": read, "sequences": len(batch.spans)}
         capacity = self._capacity
-        if (
-            rows["tokens"] > capacity["tokens"]
-            or rows["read"] > capacity["read"]
-            or rows["sequences"] > capacity["sequences"]
-        ):
+        if tokens > capacity["tokens"] or read > capacity["read"] or len(batch.spans) > capacity["sequences"]:
             self._bind({name: max(_LEAST_ROWS, capacity[name], 1 << (n - 1).bit_length()) for name, n in rows.items()})
-        tables = self.lowering.tables.fill(batch)
-        slice_steps = min(MAX_STEPS, len(self.calls) * _SLICE_WORK // (rows["tokens"] * self._work + 1) + 1)
+        slice_steps = min(MAX_STEPS, len(self.calls) * _SLICE_WORK // (tokens * self._work + 1) + 1)
         start = 0
-        for stop in (*self._fallbacks, len(self.calls)):
+        for stop in self._stops:
             for first in range(start, stop, slice_steps):
                 steps, count = self._steps_address + first * STEP_WORDS * 8, min(slice_steps, stop - first)
                 times = 0 if self.times is None else self.times.ctypes.data + 8 * first
-                self.team.run(steps, count, tables.buffer_info()[0], pages, self.lowering.scratch_bytes, times)
+                self.team.run(steps, count, words.buffer_info()[0], pages, self.lowering.scratch_bytes, times)
             if stop < len(self.calls):
                 self._run_in_pytorch(self.calls[stop], batch, rows)
             start = stop + 1
@@ -66,9 +64,11 @@ class Program:
         self._capacity = dict.fromkeys(capacity, 0)  # so that an interruption leaves nothing half bound
         result, target = self.lowering.result, self.lowering.target
         last_use = {view.value: index for index, call in enumerate(self.calls) for view in _views(call)}
+        # A thread that has fallen behind reads these to learn that its step is over, so they are never reused.
+        last_use |= dict.fromkeys(self.lowering.tables, len(self.calls))
         free: dict[int, list[int]] = defaultdict(list)
         self._offsets: dict[Value, int] = {}
-        passing_pages = capacity["tokens"] // PAGE_TOKENS + capacity["sequences"]
+        passing_pages = round_up(capacity["tokens"] // PAGE_TOKENS + capacity["sequences"], SHELF)
         end = self._passing_bytes = passing_pages * self.lowering.passing_page_bytes
         for index, call in enumerate(self.calls):
             sizes = {view.value: 4 * capacity[view.value.rows] * _stride(view.value) + SLACK for view in _views(call)}
@@ -80,8 +80,10 @@ class Program:
                     free[size].append(self._offsets[value])
         self._memory, self._pointers = allocate(end), []
         self._base, self._steps = self._memory.ctypes.data, np.zeros((len(self.calls), STEP_WORDS), np.int64)
-        for words, call in zip(self._steps, self.calls, strict=True):
+        coming = (0,) * COMING_WORDS
+        for words, call in zip(self._steps[::-1], self.calls[::-1], strict=True):
             if isinstance(call, Call):
+                words[-COMING_WORDS:], coming = coming, call.matrix or coming
                 arguments = [word for argument in call.arguments for word in self._words(argument)]
                 words[: 1 + len(arguments)] = compiler.address(call.kernel, target, **call.options), *arguments
         self._steps_address = self._steps.ctypes.data

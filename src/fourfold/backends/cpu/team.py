@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 
 from fourfold.backends.cpu import compiler
-from fourfold.backends.cpu.kernels.step import STEP_WORDS, Job, now, relax, wait
+from fourfold.backends.cpu.kernels.step import STEP_WORDS, Job, Thread, now, relax, wait
 from fourfold.backends.cpu.language import ADDRESS, I64, VOID, Pointer, Variable, current, local, loop, when, while_
 from fourfold.backends.cpu.memory import allocate
 from fourfold.backends.cpu.target import Target
@@ -22,8 +22,8 @@ _CLOSED = 1 << 32  # added to Job.INSIDE while no job may be joined
 
 
 def _walk(job: Pointer, number: Pointer) -> None:
-    thread = local(I64, 3)
-    thread[0], thread[1] = job.address, number[0]
+    thread = local(I64, Thread.WORDS)
+    thread[0], thread[1], thread[3], thread[4] = job.address, number[0], 0, 0
     for index in loop(job[Job.STEP_COUNT]):
         thread[2] = index
         step = Pointer(job[Job.STEPS], I64) + index * STEP_WORDS
@@ -96,7 +96,7 @@ class Team:
             while True:
                 self._sleepers.pop().put(None)
 
-    def run(self, steps: int, count: int, tables: int, pages: int, scratch_bytes: int, times: int = 0) -> None:
+    def run(self, steps: int, count: int, records: int, pages: int, scratch_bytes: int, times: int = 0) -> None:
         """Do `count` steps. The other arguments are addresses, and the scratch memory that each thread needs."""
         with self._turn:
             while self._helpers < self._threads - 1:
@@ -107,7 +107,7 @@ class Team:
                 self._scratch, self._scratch_bytes = allocate(self._threads * size), size
                 self._scratch_address = self._scratch.ctypes.data
             job = self._job
-            job[0], job[1], job[2], job[3] = steps, count, tables, pages  # the first words of Job, in order
+            job[0], job[1], job[2], job[3] = steps, count, records, pages  # the first words of Job, in order
             job[4], job[5], job[6] = self._scratch_address, self._scratch_bytes, times
             try:
                 self._busy = True

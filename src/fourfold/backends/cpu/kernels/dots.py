@@ -11,6 +11,8 @@ from typing import Any
 
 from llvmlite import ir
 
+from fourfold.backends.base import KVFormat
+from fourfold.backends.cpu.kernels.functions import ROUNDER
 from fourfold.backends.cpu.language import (
     F32,
     I8,
@@ -24,6 +26,8 @@ from fourfold.backends.cpu.language import (
     constant,
     current,
     fma,
+    maximum,
+    minimum,
     pinned,
     zeros,
 )
@@ -116,6 +120,27 @@ class BFloat16(Dot):
         return call("llvm.x86.avx512bf16.dpbf16ps.512", ir.VectorType(F32, 16), total, *pairs)
 
 
+class Int16(Dot):
+    """For attention on x86, where it is twice as fast as float32. Callers scale so that sums fit 32 bits."""
+
+    depth = 2
+    sum_type = I32
+    integer = True
+    LARGEST = 32700  # leaves room for rounding
+
+    def write_inputs(self, row: Pointer, offset: Index, x: Value) -> None:
+        whole = (x + ROUNDER).view(I32) - Value(F32(ROUNDER)).view(I32)
+        (row.view(I16) + offset).store(minimum(maximum(whole, -(2**15)), 2**15 - 1).to(I16))
+
+    def weights(self, at: Pointer, part: int) -> Value:
+        return at.view(I32).load(self.lanes)
+
+    def accumulate(self, total: Value, inputs: Value, weights: Value) -> Value:
+        if self.target.int8 == "vpdpbusd":
+            return call(f"llvm.x86.avx512.vpdpwssd.{32 * self.lanes}", total.raw.type, total, inputs, weights)
+        return total + call("llvm.x86.avx2.pmadd.wd", total.raw.type, inputs.view(I16), weights.view(I16))
+
+
 class Int8(Dot):
     """Sums of byte products are exact, so their order is free.
 
@@ -195,6 +220,6 @@ class Int4(Int8):
         return call(f"llvm.{name}", codes.raw.type, constant(I8, INT4_LEVELS * (self.lanes // 4)), codes)
 
 
-def dot_for(precision: Precision, target: Target) -> Dot:
+def dot_for(precision: Precision | KVFormat, target: Target) -> Dot:
     bfloat16 = BFloat16 if target.bfloat16 else WidenedBFloat16
-    return {"float32": Dot, "bfloat16": bfloat16, "int8": Int8, "int4": Int4}[precision](target)
+    return {"float32": Dot, "bfloat16": bfloat16, "int8": Int8, "int4": Int4, "int16": Int16}[precision](target)

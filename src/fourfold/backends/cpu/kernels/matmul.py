@@ -12,9 +12,10 @@ run's sums start from, so that they wrap round to the sum of signed products.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 from fourfold.backends.cpu.kernels.dots import TILE_ROWS, Dot, Int8, dot_for
-from fourfold.backends.cpu.kernels.functions import ACTIVATIONS
+from fourfold.backends.cpu.kernels.functions import ACTIVATIONS, ROUGH_ACTIVATIONS
 from fourfold.backends.cpu.kernels.inputs import HEADER
 from fourfold.backends.cpu.kernels.step import Bytes, Matrix, Table, Thread, given, kernel
 from fourfold.backends.cpu.language import (
@@ -50,6 +51,11 @@ _BLOCK_BYTES = 256 * 1024  # of prepared rows, which stay in L2 while the weight
 _FEW_ROWS = 8 * TILE_ROWS
 _CHUNK, _FEW_ROWS_CHUNK = 384, 16  # steps. Their weights stay in L2, or L1, for every tile
 _STREAM_AHEAD = 512  # bytes. Further is slower: it takes the place of the hardware's own prefetching
+
+
+def extent(width: Any, steps: Any, gated: bool) -> tuple[Any, Any]:
+    """A matrix's strips, and the bytes that each takes in a bank. For values or integers."""
+    return ceil_div(width, STRIP // 2 if gated else STRIP), (steps + _TAIL_LINES) * _LINE
 
 
 class Tiles:
@@ -106,8 +112,7 @@ def matmul(
     gated: bool,
 ) -> None:
     dot = dot_for(precision, current.target)
-    strip_width, strip_bytes = STRIP // 2 if gated else STRIP, (steps + _TAIL_LINES) * _LINE
-    strips = ceil_div(width, strip_width)
+    strip_width, (strips, strip_bytes) = STRIP // 2 if gated else STRIP, extent(width, steps, gated)
     most_rows = minimum(_BLOCK_ROWS, maximum(8 * TILE_ROWS, _BLOCK_BYTES // (4 * inputs.stride)))
     blocks = ceil_div(rows.count, most_rows)
     sums = local(dot.sum_type, _BLOCK_ROWS * STRIP)
@@ -136,7 +141,7 @@ def matmul(
                 halves.append(total := Variable(fma(y, (scales + at).load(y.lanes), (biases + at).load(y.lanes))))
                 with when(given(addend)):
                     total += (addend[row] + (width if at else 0) + column).load(strip_width)
-            y = ACTIVATIONS[activation](halves[0].get())
+            y = (ROUGH_ACTIVATIONS if dot.integer else ACTIVATIONS)[activation](halves[0].get())
             (out[row] + column).store(y * halves[1] if gated else y)
 
 

@@ -1,31 +1,43 @@
 """The layout of cache pages, and the kernel that writes them.
 
 Attention is two matrix products whose weights are the keys and the values, so a page keeps each head's keys as
-[steps over channels, 16 tokens, 4 bytes], then its values as [steps over tokens, channels, 4 bytes].
+[steps over channels, 16 tokens, 4 bytes], and its values as [steps over tokens, channels, 4 bytes]. In int16, what
+one unit of each token's key or value is worth follows them.
+
+A head's part of a page lies beside the same part of the next page, for a shelf of pages. A prompt's pages are
+consecutive, so its keys are read in long runs, which the processor prefetches.
 """
 
 from dataclasses import dataclass
 
 from fourfold.backends.base import KVFormat
-from fourfold.backends.cpu.kernels.functions import bfloat16_bits
-from fourfold.backends.cpu.kernels.step import Bytes, Job, Matrix, Table, Thread, given, kernel
+from fourfold.backends.cpu.kernels.dots import Int16
+from fourfold.backends.cpu.kernels.functions import ROUNDER, bfloat16_bits
+from fourfold.backends.cpu.kernels.step import LIGHT_VALUES, Bytes, Job, Matrix, Table, Thread, given, kernel
 from fourfold.backends.cpu.language import (
+    F32,
     I8,
     I32,
     Pointer,
     Value,
+    Variable,
     ceil_div,
+    fma,
+    intrinsic,
     local,
     loop,
     maximum,
     minimum,
     round_up,
     select,
+    value,
     vectors,
+    zeros,
 )
 from fourfold.batch import PAGE_TOKENS
 
 CHANNELS = 16  # values are padded to a multiple of this
+SHELF = 16
 _LARGEST = 3e38
 
 
@@ -45,16 +57,20 @@ class HeadLayout:
         return ceil_div(self.key_dim, self.depth)
 
     @property
-    def key_bytes(self) -> int:
-        return self.key_steps * PAGE_TOKENS * 4
-
-    @property
     def channels(self) -> int:
         return round_up(self.value_dim, CHANNELS)
 
     @property
+    def key_bytes(self) -> int:
+        return 4 * PAGE_TOKENS * (self.key_steps + (self.kv == "int16"))
+
+    @property
+    def value_bytes(self) -> int:
+        return 4 * PAGE_TOKENS * (self.channels // self.depth + (self.kv == "int16"))
+
+    @property
     def bytes(self) -> int:
-        return self.key_bytes + PAGE_TOKENS // self.depth * self.channels * 4
+        return self.key_bytes + self.value_bytes
 
 
 class Group:
@@ -69,20 +85,57 @@ class Group:
 class Head:
     """Where one head of one cache lies, for one group."""
 
-    def __init__(self, thread: Thread, pool: Pointer, offset: Value, page_bytes: Value, pages: Pointer) -> None:
-        self.base = Pointer(select(given(pool), pool.address, thread.job[Job.PAGES]) + offset, I8)
-        self.page_bytes, self.pages = page_bytes, pages
+    def __init__(
+        self,
+        thread: Thread,
+        layout: HeadLayout,
+        pool: Pointer,  # 0 for the pages that outlive the step
+        offset: Value,
+        page_bytes: Value,
+        number: Value,
+        group: Group,
+        passing_pages: Matrix,  # with a pool of their own, the table of its pages
+    ) -> None:
+        start = select(given(pool), pool.address, thread.job[Job.PAGES])
+        pages = (
+            Pointer(select(given(pool), (passing_pages.first + 1).address, thread.records.address), I32) + group.pages
+        )
+        self.first = Pointer(start + (offset + number * layout.bytes) * SHELF, I8)
+        self.layout, self.shelf_bytes, self.number, self.pages = layout, page_bytes * SHELF, number, pages
 
-    def page(self, index: Value) -> Pointer:
-        return self.base + self.pages[index] * self.page_bytes
+    def keys(self, index: Value) -> Pointer:
+        return self._part(index, 0, self.layout.key_bytes)
+
+    def values(self, index: Value) -> Pointer:
+        return self._part(index, SHELF * self.layout.key_bytes, self.layout.value_bytes)
+
+    def key_units(self, index: Value) -> Pointer:
+        return (self.keys(index) + (self.layout.key_bytes - 4 * PAGE_TOKENS)).view(F32)
+
+    def value_units(self, index: Value) -> Pointer:
+        return (self.values(index) + (self.layout.value_bytes - 4 * PAGE_TOKENS)).view(F32)
+
+    def _part(self, index: Value, start: int, size: int) -> Pointer:
+        page = self.pages[index]
+        return self.first + page // SHELF * self.shelf_bytes + (page % SHELF * size + start)
+
+
+def unit_by_length(vector: Pointer, dim: int) -> Value:
+    """The unit in which a vector's length fits an int16, so that the product of two such fits an int32."""
+    squares = Variable(zeros(F32, CHANNELS))
+    for channel, mask in vectors(dim, CHANNELS):
+        part = (vector + channel).load(CHANNELS, mask)
+        squares.set(fma(part, part, squares))
+    return maximum(1e-30, intrinsic("sqrt", squares.sum()) * (1 / Int16.LARGEST))
 
 
 @kernel
 def store(
     thread: Thread,
-    groups: Table,  # split only at even positions, since two tokens share each word of bfloat16 values
-    pages: Table,
-    pool: Bytes,  # 0 for the pages that outlive the step
+    groups: Table,  # split only at even positions, since two tokens share each word of 16-bit values
+    tokens: Table,
+    passing_pages: Matrix,
+    pool: Bytes,
     offset: Value,
     page_bytes: Value,
     heads: Value,
@@ -92,29 +145,37 @@ def store(
     layout: HeadLayout,
 ) -> None:
     words = local(I32, round_up(layout.key_dim, CHANNELS))
-    for task in thread.share(groups.count // Group.WORDS * heads):
+    for task in thread.share(groups.count // Group.WORDS * heads, tokens.count * heads * layout.key_dim < LIGHT_VALUES):
         group, number = Group(groups, task // heads), task % heads
-        head = Head(thread, pool, offset + number * layout.bytes, page_bytes, pages.items + group.pages)
+        head = Head(thread, layout, pool, offset, page_bytes, number, group, passing_pages)
         for index in loop(group.rows):
             row, position = group.row + index, group.position + index
-            page, slot = head.page(position // PAGE_TOKENS), position % PAGE_TOKENS
+            page, slot = position // PAGE_TOKENS, position % PAGE_TOKENS
+            key, val = k[row] + number * layout.key_dim, v[row] + number * layout.value_dim
+            key_unit = value_unit = value(1.0)
+            if layout.kv == "int16":
+                head.key_units(page)[slot] = key_unit = unit_by_length(key, layout.key_dim)
+                head.value_units(page)[slot] = value_unit = unit_by_length(val, layout.value_dim)
             for channel, mask in vectors(layout.key_dim, CHANNELS):
-                key = _finite(k[row] + number * layout.key_dim + channel, mask)
+                bits = _encode(layout, (key + channel).load(CHANNELS, mask), key_unit)
                 if layout.depth == 2:
-                    bits = bfloat16_bits(key)
-                    key = bits.shuffle(range(0, CHANNELS, 2)) | bits.shuffle(range(1, CHANNELS, 2)) << 16
-                (words + channel // layout.depth).store(key)
+                    bits = bits.shuffle(range(0, CHANNELS, 2)) | bits.shuffle(range(1, CHANNELS, 2)) << 16
+                (words + channel // layout.depth).store(bits)
+            keys = head.keys(page).view(I32) + slot
             for step in range(layout.key_steps):
-                (page.view(I32) + step * PAGE_TOKENS + slot).store((words + step).load(1))
-            values = (page + layout.key_bytes).view(I32) + slot // layout.depth * layout.channels
+                (keys + step * PAGE_TOKENS).store((words + step).load(1))
+            values = head.values(page).view(I32) + slot // layout.depth * layout.channels
             for channel, mask in vectors(layout.value_dim, CHANNELS):
-                new = _finite(v[row] + number * layout.value_dim + channel, mask)
+                bits = _encode(layout, (val + channel).load(CHANNELS, mask), value_unit)
                 if layout.depth == 2:
-                    bits = bfloat16_bits(new)
-                    new = select((slot % 2).equals(0), bits, (values + channel).load(CHANNELS) & 0xFFFF | bits << 16)
-                (values + channel).store(new)
+                    bits = select((slot % 2).equals(0), bits, (values + channel).load(CHANNELS) & 0xFFFF | bits << 16)
+                (values + channel).store(bits)
 
 
-def _finite(at: Pointer, mask: Value | None) -> Value:
-    """Unseen slots are weighted by zero, so a NaN that one request left in a page would reach the next."""
-    return minimum(maximum(at.load(CHANNELS, mask), -_LARGEST), _LARGEST)
+def _encode(layout: HeadLayout, x: Value, unit: Value) -> Value:
+    """The stored bits of each number, at the low end of 32."""
+    if layout.kv == "int16":
+        return fma(x, 1.0 / unit, ROUNDER).view(I32) & 0xFFFF
+    # Unseen slots are weighted by zero, so a NaN that one request left in a page would reach the next.
+    x = minimum(maximum(x, -_LARGEST), _LARGEST)
+    return bfloat16_bits(x) if layout.kv == "bfloat16" else x.view(I32)
