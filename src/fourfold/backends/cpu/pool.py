@@ -12,7 +12,10 @@ from fourfold.spec import ModelSpec
 
 
 class Pool:
-    """A page is a slot for the keys, and one for the values, of each head of each cache of one role. The two roles share slots where they are alike."""
+    """A page has a slot for the keys, and one for the values, of each head of each cache.
+
+    It serves one role at a time, a sequence's own tokens or its source's, so the two share slots that are alike.
+    """
 
     def __init__(self, spec: ModelSpec, kv: KVFormat) -> None:
         self.kv = kv
