@@ -11,7 +11,7 @@ from fourfold.errors import InputError, TaskError
 @pytest.mark.parametrize("architecture", ARCHITECTURES[1:])
 def test_answers_survive_any_step_size_page_limit_and_company(architecture):
     preemptions = 0
-    for seed in range(12):
+    for seed in range(20):
         rng = random.Random(seed)
         engine = toy_engine(architecture, step_tokens=rng.choice([1, 5, 16, 64]), page_limit=rng.randint(14, 22))
         work = []

@@ -188,6 +188,11 @@ def longer(folder, family):
 def test_a_source_past_the_models_input_is_refused_not_cut(tiny):
     with pytest.raises(InputError, match=r"Item 1: The source has \d+ tokens, but this model reads at most 150"):
         generate(engine_of(tiny("t5")), ["Tea", TEXT[0] * 20])
+    huge = TEXT[0] * 10**5
+    with pytest.raises(InputError, match="its first 4800 are already"):
+        generate(engine_of(tiny("llama")), [huge])
+    with pytest.raises(InputError, match="its first 4800 are already"):
+        chat(engine_of(tiny("llama")), [[{"role": "user", "content": huge}]])
 
 
 def test_a_marian_model_translates_its_own_pair(tiny):
@@ -229,6 +234,14 @@ class TestT5Small:
         paragraphs = result.text.split("\n\n")
         assert len(paragraphs) == 18 and result.finish_reason == "stop"
         assert all(f"{20 + 2 * i} " in text and f"{21 + 2 * i} " in text for i, text in enumerate(paragraphs))
+
+    def test_a_short_passage_is_translated_a_sentence_at_a_time(self):
+        engine, sentences = engine_of(T5_SMALL), ["A man sleeps.", "Two dogs play in the snow!", "Is it cold?"]
+        alone = [result.text for result in translate(engine, sentences, target="de", beams=1)]
+        assert translate(engine, [" ".join(sentences)], target="de", beams=1)[0].text == " ".join(alone)
+        (limited,) = translate(engine, [" ".join(sentences)], target="de", beams=1, max_tokens=12)
+        assert (len(limited.token_ids), limited.finish_reason) == (12, "length")
+        assert " ".join(alone).startswith(limited.text) and len(limited.text) > len(alone[0])
 
     def test_it_answers_from_the_end_of_a_long_context(self):
         context = "The weather was mild that day. " * 12 + "The ferry to Lisbon is captained by Maria Costa."

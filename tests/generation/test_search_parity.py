@@ -46,6 +46,7 @@ def random_case(rng, likely):
     return options, stated | {"eos_token_id": rng.choice([a, [a, b]])}
 
 
+@pytest.mark.filterwarnings("ignore:Unfeasible length constraints")
 @pytest.mark.parametrize("family", ["llama", "gpt2", "t5", "bart"])
 def test_tokens_equal_transformers(tiny, family):
     rng, model, reasons = random.Random(family), theirs(tiny(family), family), set()

@@ -36,7 +36,7 @@ class Speller:
     def token(self, token: int) -> str:
         """One token as it reads in the middle of a text; a special one by its name."""
         if token in self.special:
-            return self.tokenizer.backend.id_to_token(token)
+            return self.tokenizer.backend.id_to_token(token) or ""
         return self.after(self._word, [token])
 
     def whole(self, tokens: list[int], stops: Sequence[str], continues: bool) -> str:

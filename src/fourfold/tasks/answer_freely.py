@@ -49,9 +49,9 @@ def _ranked(pieces: list[str], answers: list[list[Generation]]) -> list[Span]:
         for result in results:
             if text := result.text.strip():
                 probability = math.exp(sum(entry.logprob for entry in result.logprobs or ()))
-                start = offset + piece.find(text)
-                place = (start, start + len(text)) if start >= offset else (None, None)
-                spans.append(Span(text, *place, LABEL, probability))
+                found = offset + piece.find(text)
+                start, end = (found, found + len(text)) if found >= offset else (None, None)
+                spans.append(Span(text, start, end, LABEL, probability))
         offset += len(piece)
     # A piece that lacks the answer can be sure of "unanswerable", so among pieces, quoted answers come first.
     spans.sort(key=lambda span: (len(pieces) > 1 and span.start is None, -span.score))

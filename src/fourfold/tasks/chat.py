@@ -10,7 +10,7 @@ from fourfold.errors import InputError
 from fourfold.families import Adapter, Checkpoint
 from fourfold.tasks.abilities import require, tokenizer_of
 from fourfold.tasks.arguments import describe, string
-from fourfold.tasks.generate import shaped
+from fourfold.tasks.generate import refuse_huge, shaped
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -50,13 +50,17 @@ def stream_chat(
 
 def chat_prompt(checkpoint: Checkpoint, messages: Messages, variables: Mapping[str, Any] | None = None) -> list[int]:
     """The template writes every special token itself, so the tokenizer adds none: there is one BOS, never two."""
+    text = chat_text(checkpoint, messages, variables)
+    refuse_huge(checkpoint, text, checkpoint.spec.context)
+    return tokenizer_of(checkpoint).encode(text, special_tokens=False)
+
+
+def chat_text(checkpoint: Checkpoint, messages: Messages, variables: Mapping[str, Any] | None = None) -> str:
     from fourfold.tasks.template import render  # Jinja is kept off a warm start
 
     if variables is not None and not isinstance(variables, Mapping):
         raise InputError(f"template_options must be a dict, not {describe(variables)}.")
-    tokenizer = tokenizer_of(checkpoint)
-    text = string(render(tokenizer, _checked(messages), variables or {}), "The conversation")
-    return tokenizer.encode(text, special_tokens=False)
+    return string(render(tokenizer_of(checkpoint), _checked(messages), variables or {}), "The conversation")
 
 
 def _options(checkpoint: Checkpoint, given: dict[str, Any]) -> Options:

@@ -8,8 +8,8 @@ from fourfold.engine.options import Options
 from fourfold.errors import Error, InputError
 from fourfold.families import Adapter
 from fourfold.tasks.abilities import tokenizer_of
-from fourfold.tasks.chat import chat_prompt
-from fourfold.tasks.pieces import split
+from fourfold.tasks.chat import chat_text
+from fourfold.tasks.pieces import has_several_sentences, split
 
 _SEAM_TOKENS = 2  # a text can gain tokens where it meets the instruction
 _FEWEST_TOKENS = 8
@@ -27,13 +27,14 @@ class Instruction:
         checkpoint = self.engine.checkpoint
         if checkpoint.spec.architecture == "encoder-decoder":
             return tokenizer_of(checkpoint).encode_batch([self.prefix + text for text in texts])
-        return [chat_prompt(checkpoint, [{"role": "user", "content": self.prefix + text}]) for text in texts]
+        turns = [chat_text(checkpoint, [{"role": "user", "content": self.prefix + text}]) for text in texts]
+        return tokenizer_of(checkpoint).encode_batch(turns, special_tokens=False)
 
     def pieces(self, texts: Sequence[str], by_sentence: bool = False) -> list[list[tuple[str, list[int]]]]:
-        """Each text's pieces, with their prompts. One that fits is not cut, and a blank piece has an empty prompt."""
+        """Each text's pieces, with their prompts. A blank piece has an empty prompt."""
         results = []
         for text, prompt in zip(texts, self.prompts(texts), strict=True):
-            if len(prompt) <= self.limit:
+            if len(prompt) <= self.limit and not (by_sentence and has_several_sentences(text)):
                 pieces, prompts = [text], [prompt]
             else:
                 pieces = split(text, self._measure, self._room(), by_sentence)
@@ -87,9 +88,10 @@ def rewrite(
     instruction: Instruction, texts: Sequence[str], options: Options, adapter: Adapter | None, by_sentence: bool = False
 ) -> list[list[Generation]]:
     """Each text's `n` outputs. Those of a long text's pieces are joined by the white space that parted the pieces."""
-    documents = instruction.pieces(texts, by_sentence)
+    needs_whole = options.n > 1 or options.stop or options.json_schema is not None
+    documents = instruction.pieces(texts, by_sentence and not needs_whole and not options.min_tokens)
     for index, pieces in enumerate(documents):
-        if len(pieces) > 1 and (options.n > 1 or options.stop or options.json_schema is not None):
+        if len(pieces) > 1 and needs_whole:
             raise InputError(
                 f"The text is over {instruction.limit} tokens, so it is read in {len(pieces)} pieces, and n, stop and "
                 "json_schema cannot span pieces. Leave them out, or give shorter texts.",

@@ -6,13 +6,19 @@ from collections.abc import Callable
 Measure = Callable[[list[str]], list[int]]  # how many tokens each text has
 
 _CLOSERS = "\"'”’»)\\]"
-_ABBREVIATIONS = "".join(f"(?<!\\b{word}\\.)" for word in ("[A-Z]", "Mr", "Mrs", "Ms", "Dr", "St", "Prof", "vs", "No"))
+# A full stop after these ends no sentence: initials, ordinals as German writes them, and common abbreviations.
+_SHORT_FORMS = r"[^\W_] \d\d Mr Mrs Ms Dr St Mt Jr Sr Prof Gen Gov Sen Rep Rev Capt Lt Col Inc Ltd vs Mme Nr bzw"
+_ABBREVIATIONS = "".join(rf"(?<!\b{word}\.)" for word in _SHORT_FORMS.split())
 
 # A piece ends where one of these matches ends, so the white space stays with the piece before it.
 _PARAGRAPH = re.compile(r"\n[^\S\n]*\n\s*")
-_SENTENCE = re.compile(rf"[.!?…؟।]{_ABBREVIATIONS}[{_CLOSERS}]*\s++(?![a-z])|[。！？]+[{_CLOSERS}」』]*\s*")
+_SENTENCE = re.compile(rf"[.!?…؟।]{_ABBREVIATIONS}[{_CLOSERS}]*\s++(?![a-z\d])|[。！？]+[{_CLOSERS}」』]*\s*")
 _BOUNDARIES = (_PARAGRAPH, _SENTENCE, re.compile(r"\n\s*"), re.compile(r"[,;:]\s+|[，；、]"), re.compile(r"\s+"))
 _SENTENCE_LEVEL = 2  # how many of those lie between sentences, not within one
+
+
+def has_several_sentences(text: str) -> bool:
+    return any((match := boundary.search(text)) and match.end() < len(text) for boundary in (_SENTENCE, _PARAGRAPH))
 
 
 def split(text: str, measure: Measure, limit: int, by_sentence: bool = False) -> list[str]:

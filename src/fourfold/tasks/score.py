@@ -107,9 +107,10 @@ def _continuation_windows(checkpoint: Checkpoint, text: Text, given: Text | None
 
 
 def _encode_both(checkpoint: Checkpoint, text: Text, given: Text | None) -> tuple[Sequence[int], Sequence[int]]:
+    first = text if given is None else given
+    before = tokenizer_of(checkpoint).encode(first) if isinstance(first, str) else first
     if given is None:
-        return [], encode_prompts(checkpoint, [text])[0]
-    (before,) = encode_prompts(checkpoint, [given])
+        return [], before
     if not isinstance(text, str):
         return before, text
     tokenizer = tokenizer_of(checkpoint)

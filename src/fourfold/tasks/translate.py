@@ -17,11 +17,12 @@ from fourfold.tasks.documents import Instruction, cut, input_limit, rewrite
 from fourfold.tasks.generate import shaped
 from fourfold.tasks.languages import LETTERS, NAMES, code_of, name_of
 
-# Translation models learn from single sentences and leave parts of a longer passage out, so past this many tokens a
-# text goes sentence by sentence. An instruction-tuned decoder is better with whole paragraphs.
-_PASSAGE_TOKENS = 160
-_CHAT_PASSAGE_TOKENS = 768
+# An encoder-decoder gets a sentence at a time: given three at once, t5-small leaves one out about half the time.
+# An instruction-tuned decoder is better with whole paragraphs. These are the longest pieces for each.
+_SENTENCE_TOKENS = 160
+_PASSAGE_TOKENS = 768
 
+_PAIR = re.compile(r"translation_(\w+)_to_(\w+)")
 _OTHER_MODEL = "Use a Marian model for the pair (Helsinki-NLP/opus-mt-SOURCE-TARGET) or a multilingual chat model."
 
 
@@ -41,7 +42,7 @@ def translate(
     chats = checkpoint.spec.architecture != "encoder-decoder"
     if chats:
         options.fallback_tokens = REPLY_TOKENS
-    limit = min(input_limit(engine, options), _CHAT_PASSAGE_TOKENS if chats else _PASSAGE_TOKENS)
+    limit = min(input_limit(engine, options), _PASSAGE_TOKENS if chats else _SENTENCE_TOKENS)
     results = rewrite(Instruction(engine, settings.get("prefix") or "", limit), texts, options, adapter, not chats)
     return shaped([[cut(engine, result, options.max_tokens) for result in each] for each in results], options)
 
@@ -55,7 +56,7 @@ def _settings(checkpoint: Checkpoint, source: str | None, target: str | None) ->
     listed = {
         pair.groups(): settings
         for name, settings in checkpoint.task_settings.items()
-        if (pair := re.fullmatch(r"translation_(\w+)_to_(\w+)", name))
+        if (pair := _PAIR.fullmatch(name))
     }
     matches = [pair for pair in listed if source in (None, pair[0]) and target in (None, pair[1])]
     if len(matches) == 1:
