@@ -74,5 +74,7 @@ def write_report(folder: Path, rows: Sequence[Row], runner: Runner, text_name: s
     (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
     (folder / "results.md").write_text(render_page(rows, conditions), encoding="utf-8")
     (folder / "results.svg").unlink(missing_ok=True)
-    if chart := render_chart(rows, f"{machine.cpu_name()}, {runner.threads} threads"):
+    compared = [entry for row in timed if row.precision == "int8" for entry in (row.fourfold, row.peer) if entry]
+    warning = "; some timings shared the CPU" if any(entry.measurement.busy for entry in compared) else ""
+    if chart := render_chart(rows, f"{machine.cpu_name()}, {runner.threads} threads{warning}"):
         (folder / "results.svg").write_text(chart, encoding="utf-8")

@@ -15,7 +15,7 @@ HEADINGS = {
 }
 NOTES = {
     "†": "† From an earlier run on this machine, so not measured side by side.",
-    "‡": "‡ Other processes were using the CPU, so the figure is too slow.",
+    "‡": "‡ Other processes were using the CPU, so the figure is too slow and its ratio is not to be trusted.",
 }
 
 
@@ -48,8 +48,10 @@ def _name(entry: Entry | None) -> str:
     return entry.variant.name if entry else MISSING
 
 
-def _verdict(target: float | None, met: bool | None) -> str:
-    return f"{target:g}x" + {True: ", met", False: ", **missed**", None: ""}[met]
+def _verdict(target: float, met: bool | None, *compared: Entry | None) -> str:
+    if met is None or any(entry and entry.measurement.busy for entry in compared):
+        return f"{target:g}x"
+    return f"{target:g}x, {'met' if met else '**missed**'}"
 
 
 def _speed_line(row: Row) -> list[str]:
@@ -62,7 +64,7 @@ def _speed_line(row: Row) -> list[str]:
         _figure(row.case, row.peer),
         _figure(row.case, row.fourfold),
         _times(row.ratio),
-        _verdict(target, row.ratio >= target if row.ratio else None),
+        _verdict(target, row.ratio >= target if row.ratio else None, row.fourfold, row.peer),
         _accuracy(row.peer),
         _accuracy(row.fourfold),
     ]
@@ -89,7 +91,7 @@ def _start_line(row: Row) -> list[str]:
         _figure(row.case, row.peer),
         _figure(row.case, row.fourfold),
         _times(share),
-        _verdict(START_TARGET, share <= START_TARGET if share else None),
+        _verdict(START_TARGET, share <= START_TARGET if share else None, row.fourfold, row.transformers),
     ]
 
 

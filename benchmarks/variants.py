@@ -50,7 +50,7 @@ def _openvino() -> list[Variant]:
     return [
         variant("w8a8", 8, ENCODING | {"start_embed"}, *arithmetic),
         variant("w8a8", 8, ENCODING & BULK, *arithmetic, "split"),
-        variant("w8", 8, DECODING | SEQ2SEQ | {"start_generate"}, *arithmetic),
+        variant("w8", 8, DECODING | SEQ2SEQ | {"query", "classify", "start_generate"}, *arithmetic),
         variant("w8", 8, DECODING, *arithmetic, "sdpa"),
         variant("w8", 8, SEQ2SEQ & BULK, *arithmetic, "split"),
         variant("w4", 4, frozenset({"decode"}), *arithmetic),
@@ -114,6 +114,6 @@ def _fourfold() -> list[Variant]:
 REFERENCE = Variant("transformers", "float32", 32, TIMED | STARTS)
 VARIANTS = {
     variant.name: variant
-    for variant in (*_transformers(), *_openvino(), *_onnxruntime(), *_ctranslate2(), *_llamacpp(), *_fourfold())
+    for variant in (*_transformers(), *_onnxruntime(), *_ctranslate2(), *_openvino(), *_llamacpp(), *_fourfold())
     if variant.cases
 }

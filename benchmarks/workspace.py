@@ -32,7 +32,7 @@ ENVIRONMENTS = {
         " accelerate sentencepiece",
     ),
     # Built from source for this CPU: ready-made builds may lack its vector instructions.
-    "llamacpp": ("install --no-cache-dir llama-cpp-python==0.3.38 gguf==0.19.0 safetensors tokenizers",),
+    "llamacpp": ("install --no-cache-dir llama-cpp-python==0.3.38 gguf==0.19.0 safetensors tokenizers==0.23.3",),
 }
 RUNS_IN = {
     "openvino": "transformers5",
