@@ -29,7 +29,9 @@ def capture(model: Transformer, program: str) -> tuple[Plan, dict[str, Tensor]]:
     finally:
         ops.interceptor.reset(token)
     used = {weight for step in recorder.steps for weight in step.uses(Weight)}
-    return fuse(recorder.steps), {item.name: tensor for tensor, item in recorder.known.items() if item in used}
+    return fuse(recorder.steps), {
+        item.name: tensor for tensor, item in recorder.known.items() if isinstance(item, Weight) and item in used
+    }
 
 
 class _Recorder:

@@ -32,7 +32,8 @@ class Pool:
                 self.offsets[owner] = shapes[shape]
         self.page_bytes = sum(slots)
         self._runs = [(len(list(alike)), size) for size, alike in groupby(slots)]
-        self._memory, self._slots, self.pages, self.address = allocate(0), [np.empty(0)], 0, 0
+        self._memory, self.pages, self.address = allocate(0), 0, 0
+        self._slots: list[np.ndarray] = []
 
     def reserve(self, pages: int) -> None:
         if pages <= self.pages:

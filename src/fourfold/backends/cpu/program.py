@@ -78,7 +78,8 @@ class Program:
             for value, size in sizes.items():
                 if last_use[value] == index:
                     free[size].append(self._offsets[value])
-        self._memory, self._pointers = allocate(end), []
+        self._memory = allocate(end)
+        self._pointers: list[NDArray[np.int64]] = []  # kept alive for the kernels
         self._base, self._steps = self._memory.ctypes.data, np.zeros((len(self.calls), STEP_WORDS), np.int64)
         coming = (0,) * COMING_WORDS
         for words, call in zip(self._steps[::-1], self.calls[::-1], strict=True):

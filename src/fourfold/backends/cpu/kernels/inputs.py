@@ -97,8 +97,8 @@ def _rotate(x: Pointer, balance: Pointer, width: Value, out: Pointer) -> None:
     share = width // (BLOCK // lanes)
     for count in cases(mixed_blocks(width // BLOCK), (2, 4, 8)):
         for start in loop(0, width, share):
-            for column in loop(start, start + share // count, lanes):
-                places = [out + column + share // count * index for index in range(count)]
+            for first in loop(start, start + share // count, lanes):
+                places = [out + first + share // count * index for index in range(count)]
                 for place, vector in zip(places, _butterflies([at.load(lanes) for at in places]), strict=True):
                     place.store(vector)
 

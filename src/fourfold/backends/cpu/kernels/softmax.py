@@ -178,10 +178,10 @@ class Tile:
             if task.by_distance:
                 self._add_distance_terms(self.row + index, self.scores[index])
             self._mask(self.row + index, self.scores[index], count)
-            highest = Variable(constant(F32, [_NOTHING] * PAGE_TOKENS))
+            so_far = Variable(constant(F32, [_NOTHING] * PAGE_TOKENS))
             for key in loop(0, count, PAGE_TOKENS):
-                highest.set(maximum((self.scores[index] + key).load(PAGE_TOKENS), highest))
-            peaks[index] = highest.reduce(maximum)
+                so_far.set(maximum((self.scores[index] + key).load(PAGE_TOKENS), so_far))
+            peaks[index] = so_far.reduce(maximum)
         if dot.integer:
             value_units = local(F32, KEY_BLOCK)
             for page in loop(self.first, self.stop):

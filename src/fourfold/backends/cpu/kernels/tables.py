@@ -94,7 +94,7 @@ def field(thread: Thread, name: Value, out: Table) -> None:
             count, row, read = Variable(0), Variable(0), Variable(0)
             for span in _spans(thread):
                 read += span.read_count
-                lengths = {Field.READ: span.read_count, Field.SEQUENCES: 1}
+                lengths = {Field.READ: span.read_count, Field.SEQUENCES: value(1)}
                 lengths[Field.PASSING_PAGES] = ceil_div(span.count, PAGE_TOKENS)
                 for index in loop(lengths.get(Field(chosen), span.count)):
                     segment = thread.records[select(span.segment_count > 0, span.segments + index, 0)]
