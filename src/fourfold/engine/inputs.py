@@ -46,17 +46,22 @@ def checked_ids(ids: Any, count: int, kind: str = "token") -> Ints:
             ids = ids.tolist()
         elif not isinstance(ids, Sequence) or isinstance(ids, str | bytes | bytearray):
             raise InputError(f"Expected a list of {kind} ids, not {type(ids).__name__}.")
-    if set(map(type, ids)) != _PLAIN:
+    packed = type(ids) is array and ids.typecode == "i"
+    if not packed and set(map(type, ids)) != _PLAIN:
         for position, value in enumerate(ids):
             if not is_integer(value):
                 raise InputError(f"A {kind} id must be a whole number, but position {position} holds {value!r:.60}.")
-    if ids and not (min(ids) >= 0 and max(ids) < count):
-        position, value = next((position, value) for position, value in enumerate(ids) if not 0 <= value < count)
-        raise InputError(
-            f"The {kind} id {value} at position {position} is out of range: this model has ids 0 to {count - 1}. "
-            "Use the ids of its own tokenizer."
-        )
-    return array("i", ids)
+    try:  # in a third of the time of min, max and a signed array
+        unsigned = array("I", ids.tobytes() if packed else ids)
+        if not ids or unsigned[np.frombuffer(unsigned, np.uint32).argmax()] < count:
+            return array("i", unsigned.tobytes())
+    except OverflowError:
+        pass
+    position, value = next((position, value) for position, value in enumerate(ids) if not 0 <= value < count)
+    raise InputError(
+        f"The {kind} id {value} at position {position} is out of range: this model has ids 0 to {count - 1}. "
+        "Use the ids of its own tokenizer."
+    )
 
 
 def vocabulary(spec: ModelSpec, stack: Stack | None) -> int:

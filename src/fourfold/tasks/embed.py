@@ -34,7 +34,9 @@ def embed(reader: Reader, texts: list[Text], prompt: str | None = None) -> Array
 
     def prepare(text: Text) -> tuple[list[Input], list[range]]:
         if not isinstance(text, str):
-            checked_tokens(text, known_ids, len(text))  # here, an error can name the item and the position in it
+            checked = checked_tokens(text, known_ids, len(text))  # here, an error can name the item and the position
+            if len(checked) <= reader.limit:
+                return [reader.pooled(checked)], []  # type: ignore[arg-type]
             return _windows(reader, *_unframed(reader, text), 0)
         frame, ids = reader.frames.single, next(encoded)
         if len(ids) + frame.size <= reader.limit:
