@@ -15,8 +15,10 @@ from fourfold.backends.cpu.kernels.functions import ACTIVATIONS, exp2
 from fourfold.backends.cpu.kernels.step import STEP_WORDS
 from fourfold.backends.cpu.language import F32, loop
 from fourfold.backends.cpu.memory import allocate
+from fourfold.backends.cpu.reductions import CpuReductions
 from fourfold.backends.cpu.rounding import Rounder
 from fourfold.backends.cpu.team import follow, lead, team
+from fourfold.engine import reductions
 from fourfold.model import ops
 
 each_target = pytest.mark.parametrize("cpu", target.supported(), ids=lambda cpu: cpu.name)
@@ -46,6 +48,16 @@ def test_exp2_is_exact_where_softmax_relies_on_it():
     x = torch.linspace(-120, 0, 8000)
     np.testing.assert_allclose(natively("exp2", x), x.double().exp2(), rtol=5e-7)
     assert natively("exp2", torch.tensor([0, -127, -1e30, -torch.inf] * 2)).tolist() == [1, 0, 0, 0] * 2
+
+
+@pytest.mark.parametrize(("rows", "width", "count"), [(1, 5, 8), (4, 1000, 8), (3, 4133, 40)])
+def test_reductions_equal_numpys_with_ties_and_bans(rows, width, count):
+    generator = np.random.default_rng(width)
+    logits = generator.normal(0, 4, (rows, width + 7)).round(1).astype(np.float32)[:, :width]
+    logits[:, 1::3] = -np.inf
+    native, offsets = CpuReductions(target.host()), generator.integers(3, size=rows).tolist()
+    np.testing.assert_allclose(native.log_sum_exp(logits), reductions.log_sum_exp(logits), rtol=1e-6)
+    assert native.top(logits, count, offsets) == reductions.top(logits, count, offsets)
 
 
 def run_kernel(cpu, kernel, rows, *arguments, **options):

@@ -9,6 +9,7 @@ from random_models import ARCHITECTURES, RandomCheckpoint, random_sequences, ran
 from fourfold.backends import Settings, default_kv
 from fourfold.backends.cpu import target
 from fourfold.backends.cpu.backend import CpuBackend
+from fourfold.backends.cpu.kernels import dots
 from fourfold.backends.reference import ReferenceBackend
 
 # The error of a random model's logits, as a share of their size.
@@ -47,6 +48,7 @@ def test_float32_equals_pytorch_at_any_size(architecture, seed):
 def test_the_tile_shapes_of_neon_and_avx512_on_any_processor(lanes, precision, monkeypatch):
     shaped = replace(target.host(), lanes=lanes, vectors=4, int8="plain", bfloat16=False)
     monkeypatch.setattr(target, "host", lambda: shaped)
+    monkeypatch.setattr(dots, "pinned", lambda vector: vector)  # it names a register, which these vectors outgrow
     spec = random_spec("causal-encoder-decoder", 0)
     sequences = random_sequences(spec, [290, 1, 8])
     native = CpuBackend(RandomCheckpoint(spec), Settings(precision, "bfloat16", "cpu", 2))

@@ -1,5 +1,6 @@
 """What the engine asks of a backend."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -10,6 +11,7 @@ from fourfold.batch import Batch
 from fourfold.families import Adapter
 from fourfold.spec import Precision
 
+Logits = NDArray[np.float32]  # [rows, vocabulary], or one row
 KVFormat = Literal["float32", "bfloat16", "int16"]  # int16, scaled by token and head, is the x86 kernels' alone
 
 
@@ -19,6 +21,14 @@ class Settings:
     kv: KVFormat
     device: str
     threads: int
+
+
+class Reductions(Protocol):
+    """A backend may offer these as `reductions`, to stand in for the functions in `engine/reductions.py`."""
+
+    def log_sum_exp(self, rows: Logits) -> Iterable[float]: ...
+
+    def top(self, rows: Logits, count: int, offsets: Sequence[float]) -> tuple[list[float], list[int]]: ...
 
 
 class Backend(Protocol):
@@ -32,7 +42,7 @@ class Backend(Protocol):
     page_limit: int  # how many pages fit in memory
 
     def run(self, program: str, batch: Batch, adapter: Adapter | None = None) -> NDArray[np.float32]:
-        """The head's output, [read tokens or sequences, width]; empty for "source". Valid until the next call."""
+        """The head's output, [read tokens or sequences, width]; empty for "source". Lent until the next call."""
 
     def reserve(self, pages: int) -> None:
         """Make pages 0 to `pages` - 1 usable, keeping what they hold."""

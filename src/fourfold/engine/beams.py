@@ -2,11 +2,8 @@
 
 from operator import attrgetter
 
-import numpy as np
-
-from fourfold.engine import reductions
+from fourfold.backends.base import Logits, Reductions
 from fourfold.engine.pages import PagePool
-from fourfold.engine.reductions import Logits
 from fourfold.engine.search import Brief, Draft, Search, dead_end
 
 _score = attrgetter("score")
@@ -15,8 +12,9 @@ _score = attrgetter("score")
 class Beams(Search):
     """A live beam's score is its log-probability. A finished one's is divided by length ** length_penalty."""
 
-    def __init__(self, brief: Brief) -> None:
+    def __init__(self, brief: Brief, reductions: Reductions) -> None:
         super().__init__(brief, brief.options.beams)
+        self._reductions = reductions
         self._finished: list[Draft] = []  # best first
 
     def advance(self, rows: Logits, pool: PagePool) -> None:
@@ -62,13 +60,15 @@ class Beams(Search):
         forced = self.rules.forced.get(len(parents[0].tokens))
         if forced is not None:
             return scores, [beam * rows.shape[1] + forced for beam in range(len(parents))]
-        zeros = reductions.log_sum_exp(rows)
-        for beam, zero in enumerate(zeros.tolist()):
-            self._restrict(rows[beam], parents[beam], zero)
+        zeros = self._reductions.log_sum_exp(rows)
+        for beam, zero in enumerate(zeros):
+            self._restrict(rows[beam], parents[beam], float(zero))
         if self.options.renormalize_logits:
-            zeros = reductions.log_sum_exp(rows)
+            zeros = self._reductions.log_sum_exp(rows)
         count = max(2, 1 + len(self.options.end)) * self.width  # enough to go on even if every beam can end
-        return reductions.top(rows, count, np.array(scores) - zeros)
+        return self._reductions.top(
+            rows, count, [score - float(zero) for score, zero in zip(scores, zeros, strict=True)]
+        )
 
     def _can_improve(self, written: int) -> bool:
         if len(self._finished) < self.width:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fourfold.backends import Backend
 from fourfold.batch import PAGE_TOKENS, pages_for
+from fourfold.engine import reductions
 from fourfold.engine.beams import Beams
 from fourfold.engine.driver import Driver
 from fourfold.engine.inputs import Input, blaming, checked_read, checked_segments, checked_tokens, vocabulary
@@ -138,7 +139,7 @@ class Engine:
         shared += pages_for(len(brief.source or ()))
         self._check_pages(shared + options.beams * each, "Shorten the prompt, or lower max_tokens or beams.")
         if options.beams > 1:
-            return [Beams(brief)]
+            return [Beams(brief, getattr(self.backend, "reductions", reductions))]
         seed = options.seed if options.seed is not None or not options.temperature else int.from_bytes(os.urandom(16))
         together = min(self.scheduler.max_width, (self.backend.page_limit - shared) // max(1, each))
         samples = range(options.n)

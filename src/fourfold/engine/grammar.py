@@ -9,7 +9,7 @@ from typing import Any
 import llguidance
 import numpy as np
 
-from fourfold.engine.reductions import Logits
+from fourfold.backends.base import Logits
 from fourfold.errors import InputError, TaskError
 from fourfold.families.tokenizer import Tokenizer
 

@@ -1,9 +1,11 @@
 """The passes over a whole vocabulary that decoding needs. None sorts it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
-Logits = NDArray[np.float32]  # [rows, vocabulary], or one row
+from fourfold.backends.base import Logits
 
 _GROUP = 64
 _BLOCK = 256
@@ -21,13 +23,13 @@ def log_sum_exp(rows: Logits) -> NDArray[np.float32]:
     return np.log(np.exp(shifted, out=shifted).sum(1)) + peaks
 
 
-def top(rows: Logits, count: int, offsets: NDArray[np.float64] | None = None) -> tuple[list[float], list[int]]:
+def top(rows: Logits, count: int, offsets: Sequence[float] | None = None) -> tuple[list[float], list[int]]:
     """The `count` highest of all `rows[i, token] + offsets[i]`, best first, with their `i * vocabulary + token`.
 
     Ties go to the lower index. There are fewer when too few are above minus infinity.
     """
     width = rows.shape[1]
-    shifts = np.zeros((1, 1)) if offsets is None else offsets[:, None]
+    shifts = np.zeros((1, 1)) if offsets is None else np.array(offsets)[:, None]
     groups = width // _GROUP
     floors: float | Logits = _LOWEST
     if len(rows) * groups >= count:
@@ -39,7 +41,7 @@ def top(rows: Logits, count: int, offsets: NDArray[np.float64] | None = None) ->
             floors = (floor - 1e-6 - shifts).astype(np.float32)  # the margin covers rounding in the shifts
     places = (rows >= floors).ravel().nonzero()[0]
     row, token = np.divmod(places, width)
-    values = rows[row, token] if offsets is None else rows[row, token] + offsets[row]
+    values = rows[row, token] if offsets is None else rows[row, token] + shifts[row, 0]
     best = (-values).argsort(kind="stable")[:count]
     return values[best].tolist(), places[best].tolist()
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from fourfold.backends.base import Logits
 from fourfold.engine.options import Options
 from fourfold.engine.pages import Ints
-from fourfold.engine.reductions import Logits
 
 _BANNED = -np.inf
 

@@ -7,10 +7,10 @@ from itertools import count
 
 import numpy as np
 
+from fourfold.backends.base import Logits
 from fourfold.engine import reductions
 from fourfold.engine.options import Options
 from fourfold.engine.pages import PagePool
-from fourfold.engine.reductions import Logits
 from fourfold.engine.search import Brief, Draft, Search, dead_end
 
 

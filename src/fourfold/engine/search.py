@@ -6,10 +6,10 @@ from array import array
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from fourfold.backends.base import Logits
 from fourfold.engine import reductions
 from fourfold.engine.options import Options
 from fourfold.engine.pages import Ints, PagePool
-from fourfold.engine.reductions import Logits
 from fourfold.engine.requests import History, Request
 from fourfold.engine.results import FinishReason, Generation, TokenLogprob
 from fourfold.engine.rules import Rules

@@ -12,6 +12,7 @@ from fourfold.backends.cpu.bundle import open_bundle
 from fourfold.backends.cpu.lowering import Lowering
 from fourfold.backends.cpu.pool import Pool
 from fourfold.backends.cpu.program import Program
+from fourfold.backends.cpu.reductions import CpuReductions
 from fourfold.backends.cpu.team import team
 from fourfold.batch import Batch
 from fourfold.families import Adapter, Checkpoint
@@ -24,6 +25,7 @@ class CpuBackend:
         self.checkpoint, self.settings, self.target = checkpoint, settings, target.host()
         self.bundle = open_bundle(checkpoint, settings.precision, self.target)
         self.pool = Pool(checkpoint.spec, settings.kv)
+        self.reductions = CpuReductions(self.target)
         self.step_tokens = max(512, 64 * settings.threads)
         self.page_limit = machine.page_limit(self.pool.page_bytes)
         self._programs: OrderedDict[tuple[str, str | None], Program] = OrderedDict()
