@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from beside_transformers import BACKENDS, TOKENS, compare, copied
 from tiny import ENCODER_DECODERS, ENCODERS, FAMILIES, auto_class
 
@@ -48,6 +49,8 @@ SETTINGS = [
 
 @pytest.mark.parametrize(("family", "settings"), SETTINGS)
 def test_settings_are_followed(tiny, family, settings):
+    if "legacy" in settings and transformers.__version__.startswith("5.17."):
+        pytest.skip("transformers 5.17 fails to load its own DeBERTa with legacy=False")
     compare(tiny(family, **settings), family, "tokens")
 
 

@@ -48,7 +48,7 @@ def _load(folder: str) -> tuple[dict[str, Any], Any]:
     if len(loaded) <= len(loaded.all_special_tokens):
         raise ValueError(f"none of its files is the vocabulary of a {type(loaded).__name__}")
     template = loaded.chat_template
-    settings = {
+    settings: dict[str, Any] = {
         "special_tokens": {name: str(t) for name, t in loaded.special_tokens_map.items() if not isinstance(t, list)},
         "chat_template": template.get("default") if isinstance(template, dict) else template,
         "uses_segments": "token_type_ids" in loaded.model_input_names,
