@@ -1,7 +1,6 @@
 """Time fourfold beside transformers and the fastest CPU engines, setting up whatever is missing."""
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
@@ -11,20 +10,21 @@ from benchmarks.comparison import compare
 from benchmarks.plan import make_plan
 from benchmarks.report import write_report
 from benchmarks.runner import Runner
+from benchmarks.shapes import SHAPES
 from benchmarks.tables import render_tables
 from benchmarks.text import builtin_prose
 from benchmarks.variants import ENGINES
-from benchmarks.workspace import SetupError, Workspace
+from benchmarks.workspace import DEFAULT_ROOT, SetupError, Workspace
 
 
 def parse_arguments() -> argparse.Namespace:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--text", type=Path, help="80 kB or more of prose (default: Python's language reference)")
     for option, choices in ("--engines", ENGINES), ("--cases", CASES), ("--precisions", PRECISION_BITS):
         add(option, nargs="+", choices=choices, default=list(choices), metavar="NAME", help=", ".join(choices))
-    add("--work", type=Path, default=cache / "fourfold-benchmarks", help="for the peers (default: %(default)s)")
+    parser.set_defaults(cases=[name for name, case in CASES.items() if case.model not in SHAPES])
+    add("--work", type=Path, default=DEFAULT_ROOT, help="for the peers (default: %(default)s)")
     add("--output", type=Path, help="for the results (default: WORK/results)")
     add("--threads", type=int, default=machine.usable_cores(), help="default: %(default)s")
     add("--seconds", type=float, default=1.0, help="to spend repeating each case (default: %(default)s)")

@@ -19,6 +19,7 @@ from benchmarks.engines.base import Setup
 from benchmarks.first_result import READY
 from benchmarks.history import History, Measurement
 from benchmarks.inputs import Inputs, prepare_inputs
+from benchmarks.shapes import SHAPES
 from benchmarks.variants import REFERENCE, Variant
 from benchmarks.workloads import WORKLOADS
 from benchmarks.workspace import SetupError, Workspace, child_environment
@@ -43,7 +44,7 @@ class Runner:
             self._inputs[model] = prepare_inputs(self.text, model, self.workspace)
         plan = self._set_up(plan)
         models = dict.fromkeys(case.model for cases in plan.values() for case in cases if not case.starts_a_process)
-        missing = [model for model in models if not self._reference(model).exists()]
+        missing = [model for model in models if model not in SHAPES and not self._reference(model).exists()]
         self._run_steps(REFERENCE, [self._accuracy_step(REFERENCE, model) for model in missing])
         for variant, cases in plan.items():
             self._run_steps(
@@ -103,7 +104,8 @@ class Runner:
         for model in dict.fromkeys(case.model for case in cases):
             for workload in dict.fromkeys(WORKLOADS[case.name] for case in cases if case.model == model):
                 steps.append(self._timing_step(variant, [c for c in cases if WORKLOADS[c.name] is workload], search))
-            if variant.engine == "fourfold" or variant.name not in self.history.accuracy.get(model, {}):
+            wanted = variant.engine == "fourfold" or variant.name not in self.history.accuracy.get(model, {})
+            if wanted and model not in SHAPES:
                 steps.append(self._accuracy_step(variant, model))  # a peer's does not change between runs
         return steps
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from benchmarks import machine
 from benchmarks.cases import CASES, PRECISION_BITS
+from benchmarks.shapes import SHAPES
 
 PEERS = ("openvino", "onnxruntime", "ctranslate2", "llamacpp")
 ENGINES = ("transformers", *PEERS, "fourfold")
@@ -17,7 +18,8 @@ ENCODING = _cases_of("minilm", "bert", "distilbert")
 DECODING = _cases_of("smollm")
 SEQ2SEQ = _cases_of("t5", "bart")
 TIMED = ENCODING | DECODING | SEQ2SEQ
-STARTS = frozenset(CASES) - TIMED
+LARGE = _cases_of(*SHAPES)
+STARTS = frozenset(CASES) - TIMED - LARGE
 BULK = frozenset({"embed", "bert", "t5_bulk"})
 LONG = frozenset({"prefill_4096", "decode_deep"})
 MEMORY_BOUND = frozenset({"query", "classify", "decode", "decode_batch", "t5_greedy", "t5_beams"})
@@ -50,7 +52,7 @@ def _openvino() -> list[Variant]:
     return [
         variant("w8a8", 8, ENCODING | {"start_embed"}, *arithmetic),
         variant("w8a8", 8, ENCODING & BULK, *arithmetic, "split"),
-        variant("w8", 8, DECODING | SEQ2SEQ | {"query", "classify", "start_generate"}, *arithmetic),
+        variant("w8", 8, DECODING | LARGE | SEQ2SEQ | {"query", "classify", "start_generate"}, *arithmetic),
         variant("w8", 8, DECODING, *arithmetic, "sdpa"),
         variant("w8", 8, SEQ2SEQ & BULK, *arithmetic, "split"),
         variant("w4", 4, frozenset({"decode"}), *arithmetic),
@@ -88,7 +90,7 @@ def _llamacpp() -> list[Variant]:
     half = "bf16" if machine.has_bfloat16() else "f16"
     # Flash attention usually helps long prompts and can slow decoding, so both are tried.
     return [
-        Variant("llamacpp", "q8_0", 8, cases | {"start_embed", "start_generate"}, ("flash",)),
+        Variant("llamacpp", "q8_0", 8, cases | LARGE | {"start_embed", "start_generate"}, ("flash",)),
         Variant("llamacpp", "q8_0", 8, DECODING),
         Variant("llamacpp", "q4_0", 4, frozenset({"decode"}), ("flash",)),
         Variant("llamacpp", "q4_0", 4, frozenset({"decode"})),

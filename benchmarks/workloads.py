@@ -59,8 +59,11 @@ def _generation_seconds(engine: Engine, prompts: Rows, count: int) -> float:
     return seconds
 
 
-def _prefill(engine: Engine, inputs: Inputs) -> Run:
-    return {"prefill_512": _generation_seconds(engine, [inputs.token_ids[:512]], 1) / 512}
+def _prefill(case: str, tokens: int) -> Workload:
+    def run(engine: Engine, inputs: Inputs) -> Run:
+        return {case: _generation_seconds(engine, [inputs.token_ids[:tokens]], 1) / tokens}
+
+    return Workload(run, _warm_decoder)
 
 
 def _long_prompt(engine: Engine, inputs: Inputs) -> Run:
@@ -74,14 +77,14 @@ def _long_prompt(engine: Engine, inputs: Inputs) -> Run:
     }
 
 
-def _decode(case: str, batch: int) -> Workload:
+def _decode(case: str, batch: int, steps: int = DECODE_STEPS) -> Workload:
     def prompts(inputs: Inputs) -> Rows:
         return [inputs.token_ids[64 * index : 64 * index + SHORT_PROMPT] for index in range(batch)]
 
     def run(engine: Engine, inputs: Inputs) -> Run:
         first_token = _generation_seconds(engine, prompts(inputs), 1)
-        whole = _generation_seconds(engine, prompts(inputs), 1 + DECODE_STEPS)
-        return {case: (whole - first_token) / (DECODE_STEPS * batch)}
+        whole = _generation_seconds(engine, prompts(inputs), 1 + steps)
+        return {case: (whole - first_token) / (steps * batch)}
 
     return Workload(run, lambda engine, inputs: engine.generate(prompts(inputs), 4))
 
@@ -122,11 +125,13 @@ WORKLOADS = {
     "query": Workload(_query, _query),
     "bert": Workload(_bert, lambda engine, inputs: engine.embed_ids(bert_rows(inputs)[:2])),
     "classify": Workload(_classify, _classify),
-    "prefill_512": Workload(_prefill, _warm_decoder),
+    "prefill_512": _prefill("prefill_512", 512),
     "prefill_4096": LONG_PROMPT,
     "decode": _decode("decode", batch=1),
     "decode_deep": LONG_PROMPT,
     "decode_batch": _decode("decode_batch", batch=8),
+    **{case: _prefill(case, 256) for case in ("prefill_1b", "prefill_3b")},
+    **{case: _decode(case, batch=1, steps=24) for case in ("decode_1b", "decode_3b")},
     "t5_greedy": _translate("t5_greedy"),
     "t5_beams": _translate("t5_beams", beams=4),
     "t5_bulk": _translate("t5_bulk", bulk=True),

@@ -6,7 +6,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.shapes import SHAPES, write_random_checkpoint
+
 REPOSITORY = Path(__file__).resolve().parent.parent
+DEFAULT_ROOT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fourfold-benchmarks"
 
 CHECKPOINTS = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
@@ -71,6 +74,8 @@ class Workspace:
 
     def checkpoint(self, model: str) -> Path:
         link = self.root / "checkpoints" / model
+        if model in SHAPES and not (link / "model.safetensors").exists():
+            write_random_checkpoint(model, self.checkpoint("smollm"), link)
         if not link.exists():
             from huggingface_hub import snapshot_download
 

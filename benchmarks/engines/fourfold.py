@@ -14,8 +14,9 @@ class Fourfold(Engine):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
+        source = CHECKPOINTS.get(setup.model, setup.checkpoint)
         self.model = fourfold.load(
-            CHECKPOINTS[setup.model], precision=setup.weights, device="cpu", threads=setup.threads, prefix_cache=False
+            source, precision=setup.weights, device="cpu", threads=setup.threads, prefix_cache=False
         )
 
     def embed(self, texts: list[str]) -> np.ndarray:

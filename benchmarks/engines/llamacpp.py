@@ -11,6 +11,7 @@ import numpy as np
 from numpy.ctypeslib import as_array
 
 from benchmarks.engines.base import Engine, Notify, Rows, Setup
+from benchmarks.shapes import DECODERS
 
 MAX_BATCH_TOKENS = 4096
 # Encoder attention spans everything packed into a call, so small packs are fastest.
@@ -123,4 +124,4 @@ class Decoder(LlamaCpp):
 
 
 def load(setup: Setup) -> Engine:
-    return Decoder(setup) if setup.model == "smollm" else Encoder(setup)
+    return Decoder(setup) if setup.model in DECODERS else Encoder(setup)

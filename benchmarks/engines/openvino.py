@@ -9,6 +9,7 @@ import numpy as np
 import openvino
 
 from benchmarks.engines.base import Engine, Notify, Rows, Setup, graph_inputs, padded
+from benchmarks.shapes import DECODERS
 
 
 def properties(engine: Engine) -> dict[str, Any]:
@@ -95,4 +96,6 @@ def load_seq2seq(setup: Setup) -> Engine:
 
 
 def load(setup: Setup) -> Engine:
-    return {"smollm": Decoder, "t5": load_seq2seq, "bart": load_seq2seq}.get(setup.model, Encoder)(setup)
+    if setup.model in DECODERS:
+        return Decoder(setup)
+    return {"t5": load_seq2seq, "bart": load_seq2seq}.get(setup.model, Encoder)(setup)

@@ -8,11 +8,13 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from benchmarks.shapes import DECODERS
+
 OPTIMUM_TASKS = {
     "minilm": "feature-extraction",
     "bert": "feature-extraction",
     "distilbert": "text-classification",
-    "smollm": "text-generation-with-past",
+    **dict.fromkeys(DECODERS, "text-generation-with-past"),
     "t5": "text2text-generation-with-past",
     "bart": "text2text-generation-with-past",
 }

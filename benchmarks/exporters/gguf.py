@@ -15,6 +15,7 @@ import numpy as np
 import safetensors
 
 from benchmarks.exporters import run_from_command_line
+from benchmarks.shapes import SHAPES
 
 FILE_TYPES = {
     "f16": llama_cpp.LLAMA_FTYPE_MOSTLY_F16,
@@ -28,6 +29,9 @@ def float_tensors(path: Path) -> Iterator[tuple[str, np.ndarray]]:
     for name, stored in safetensors.deserialize(path.read_bytes()):
         if stored["dtype"] == "F32":
             yield name, np.frombuffer(stored["data"], np.float32).reshape(stored["shape"])
+        elif stored["dtype"] == "F16":  # GGUF takes 16-bit matrices, but not vectors
+            half = np.frombuffer(stored["data"], np.float16).reshape(stored["shape"])
+            yield name, half if half.ndim == 2 else half.astype(np.float32)
         elif stored["dtype"] == "BF16":  # NumPy has no such type; it is the upper half of a float32
             widened = np.frombuffer(stored["data"], np.uint16).astype(np.uint32) << 16
             yield name, widened.view(np.float32).reshape(stored["shape"])
@@ -57,7 +61,7 @@ def describe(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
         writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 
 
-def write_float32(source: Path, path: Path) -> None:
+def write_exact(source: Path, path: Path) -> None:
     config = json.loads((source / "config.json").read_text())
     writer = gguf.GGUFWriter(path, config["model_type"])
     describe(writer, config)
@@ -78,12 +82,16 @@ def write_float32(source: Path, path: Path) -> None:
 
 def export(model: str, source: Path, target: Path) -> None:
     exact = target / "f32"
-    write_float32(source, exact)
+    write_exact(source, exact)
     for weights, file_type in FILE_TYPES.items():
+        if model in SHAPES and weights != "q8_0":
+            continue
         options = llama_cpp.llama_model_quantize_default_params()
         options.ftype = file_type
         if llama_cpp.llama_model_quantize(bytes(exact), bytes(target / weights), ctypes.byref(options)):
             raise RuntimeError(f"llama.cpp could not quantise {exact} to {weights}.")
+    if model in SHAPES:  # only one format is timed, and these are large
+        exact.unlink()
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from benchmarks import machine
 from benchmarks.exporters import ENCODERS, OPTIMUM_TASKS, run_from_command_line
+from benchmarks.shapes import DECODERS, SHAPES
 from benchmarks.text import builtin_prose, split_sentences
 
 CALIBRATION_SENTENCES = 48
@@ -44,22 +45,24 @@ def compress(graph: openvino.Model, weights: str, source: Path) -> openvino.Mode
 
 
 def export(model: str, source: Path, target: Path) -> None:
-    exact = target / "f32"
+    exact, bits = target / "f32", 16 if model in SHAPES else 32
     main_export(
         str(source),
         exact,
         task=OPTIMUM_TASKS[model],
         library_name="transformers",
-        ov_config=OVConfig(dtype="fp32"),
-        model_loading_kwargs={"torch_dtype": "float32"},  # else a bfloat16 checkpoint keeps 16-bit weights
-        convert_tokenizer=model == "smollm",
+        ov_config=OVConfig(dtype=f"fp{bits}"),
+        model_loading_kwargs={"torch_dtype": f"float{bits}"},  # else a bfloat16 checkpoint keeps 16-bit weights
+        convert_tokenizer=model in DECODERS,
     )
     formats = ["f16", "w8"] + ["w8a8"] * (model in ENCODERS) + ["w4"] * (model == "smollm")
-    for weights in formats:
+    for weights in ["w8"] if model in SHAPES else formats:
         shutil.copytree(exact, target / weights, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*_model.*"))
         for path in exact.glob("*_model.xml"):
             graph = compress(openvino.Core().read_model(path), weights, source)
             openvino.save_model(graph, target / weights / path.name, compress_to_fp16=weights == "f16")
+    if model in SHAPES:  # only one format is timed, and these are large
+        shutil.rmtree(exact)
 
 
 if __name__ == "__main__":

@@ -118,15 +118,17 @@ def _create(kind: str, key: str, write: Callable[[BinaryIO], object]) -> Path:
 
 
 def _evict(parent: Path, keep: Path) -> None:
-    """Remove abandoned writes, then the least recently used entries past the limit."""
+    """Remove abandoned writes, then the least recently used entries past the limit or half the room."""
     for partial in parent.glob("*.partial"):
         if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
             partial.unlink()
     if keep.stat().st_size < 2**20:  # small entries cannot fill a disk, and are many to list
         return
-    total = 0
-    for path in sorted(parent.glob("*/*"), key=lambda path: path.parent.stat().st_mtime, reverse=True):
+    entries, total = sorted(parent.glob("*/*"), key=lambda path: path.parent.stat().st_mtime, reverse=True), 0
+    disk = os.statvfs(parent)
+    room = disk.f_bavail * disk.f_frsize + sum(path.stat().st_size for path in entries)
+    for path in entries:
         total += path.stat().st_size
-        if total > LIMIT_BYTES and path != keep:
+        if total > min(LIMIT_BYTES, room // 2) and path != keep:
             path.unlink()
             path.parent.rmdir()
