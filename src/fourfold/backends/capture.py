@@ -50,7 +50,7 @@ class _Recorder:
             # An op of weights alone runs once, now, and its result is one more weight.
             folded = op(*args, **kwargs)
             assert folded is not None
-            name = f"{step.op}({', '.join(weight.name for weight in step.uses(Weight))})"
+            name = f"{step.op}({', '.join(str(getattr(item, 'name', item)) for item in step.arguments.values())})"
             self.known[folded] = Weight(name, tuple(folded.shape))
             return folded
         result = op(**map_arguments(call.arguments, Tensor, lambda tensor: torch.empty(tensor.shape, device="meta")))

@@ -37,6 +37,7 @@ from fourfold.backends.cpu.language import (
     loop,
     maximum,
     minimum,
+    value,
     when,
     zeros,
 )
@@ -50,6 +51,7 @@ _BLOCK_ROWS = 43 * TILE_ROWS
 _BLOCK_BYTES = 256 * 1024  # of prepared rows, which stay in L2 while the weights stream past
 _FEW_ROWS = 8 * TILE_ROWS
 _CHUNK, _FEW_ROWS_CHUNK = 384, 16  # steps. Their weights stay in L2, or L1, for every tile
+_SEGMENT = 32  # steps of a float32 sum. It divides every chunk
 _STREAM_AHEAD = 512  # bytes. Further is slower: it takes the place of the hardware's own prefetching
 
 
@@ -148,13 +150,28 @@ def matmul(
 def _one_row(strip: _Strip, inputs: Pointer, sums: Pointer) -> None:
     """As fast as the weights arrive, so all the banks are read together."""
     dot, count = strip.dot, STRIP // strip.dot.lanes
-    totals = [[Variable(start) for start in strip.starts(count)]]
-    for step in loop(strip.steps):
-        for bank in range(BANKS):
-            (strip.line(bank, step) + _STREAM_AHEAD).prefetch()
-        dot.step(totals, [inputs + step * (4 * dot.parts)], strip.vectors(0, step, count))
-    for index, total in enumerate(totals[0]):
-        (sums + index * dot.lanes).store(total)
+    for index, start in enumerate(strip.starts(count)):
+        (sums + index * dot.lanes).store(start)
+    for first, stop, totals in _segments(dot, value(0), strip.steps, [[sums + n * dot.lanes for n in range(count)]]):
+        for step in loop(first, stop):
+            for bank in range(BANKS):
+                (strip.line(bank, step) + _STREAM_AHEAD).prefetch()
+            dot.step(totals, [inputs + step * (4 * dot.parts)], strip.vectors(0, step, count))
+
+
+def _segments(
+    dot: Dot, first: Value, stop: Value, sums: list[list[Pointer]]
+) -> Iterator[tuple[Value, Value, list[list[Variable]]]]:
+    """Ranges of steps, each with registers to add its products to, which then go back to `sums`.
+
+    float32 starts each short segment from zero: one long sum would round several times worse than PyTorch's.
+    """
+    afresh = dot.depth == 1
+    for begin in loop(first, stop, _SEGMENT) if afresh else [first]:
+        totals = [[Variable(zeros(F32, dot.lanes) if afresh else at.load(dot.lanes)) for at in row] for row in sums]
+        yield begin, begin + _SEGMENT if afresh else stop, totals
+        for place, total in zip(chain(*sums), chain(*totals), strict=True):
+            place.store(place.load(dot.lanes) + total if afresh else total)
 
 
 def _rows(strip: _Strip, inputs: Matrix, count: Value, sums: Pointer, few: bool) -> None:
@@ -166,7 +183,7 @@ def _rows(strip: _Strip, inputs: Matrix, count: Value, sums: Pointer, few: bool)
         for index, start in enumerate(starts):
             (sums + row * STRIP + index * dot.lanes).store(start)
     tiles, banks = Tiles(count), target.panel // BANK_COLUMNS
-    chunk, pace = _FEW_ROWS_CHUNK if few else _CHUNK, _LINE // tiles.count
+    chunk, pace = (_SEGMENT if dot.depth == 1 else _FEW_ROWS_CHUNK) if few else _CHUNK, _LINE // tiles.count
     for first in loop(0, strip.steps, chunk):
         stop = minimum(first + chunk, strip.steps)
         ahead = Variable(stop * _LINE)
@@ -206,12 +223,10 @@ class _Tile:
 
     def add(self, first: Value, stop: Value) -> None:
         dot = self.strip.dot
-        totals = [[Variable(place.load(dot.lanes)) for place in row] for row in self.sums]
-        for step in loop(first, stop, 2):
-            for rows, columns in self._steps(step, 2):
-                dot.step(totals, rows, columns)
-        for place, total in zip(chain(*self.sums), chain(*totals), strict=True):
-            place.store(total)
+        for begin, end, totals in _segments(dot, first, stop, self.sums):
+            for step in loop(begin, end, 2):
+                for rows, columns in self._steps(step, 2):
+                    dot.step(totals, rows, columns)
 
     def add_narrow(self, first: Value, stop: Value) -> None:
         """The 16-bit sums fill the registers, so each run adds them to the 32-bit ones in memory."""
