@@ -119,7 +119,7 @@ def test_p6_the_document_has_its_own_segment_id(load):
 def test_a_long_document_gets_its_best_window(tiny, load):
     model, room = load(tiny("bert", "classes", num_labels=1)), CONTEXT - 4
     for words in (["cat"] * 60 + ["ferry"] * 140, ["ferry"] * 60 + ["cat"] * 140):
-        ranked = model.rerank("tea", [" ".join(words[:room]), " ".join(words[-room:])])
+        ranked = model.rerank("tea", [" ".join(words[:room]), " ".join(words[room - room // 3 :])])
         assert model.rerank("tea", [" ".join(words)])[0].score == ranked[0].score > ranked[1].score
 
 

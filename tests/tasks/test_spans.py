@@ -44,11 +44,11 @@ def test_every_token_is_read_once_and_away_from_the_edges(length, room):
     windows = overlapping(length, room)
     kept = centres(windows)
     assert [token for centre in kept for token in centre] == list(range(length))
-    assert sum(map(len, windows)) <= length * 4 / 3 + room
+    assert sum(map(len, windows)) <= length * 3 / 2
     for window, centre in zip(windows, kept, strict=True):
-        assert centre and len(window) == min(length, room)
-        assert window.start == 0 or centre.start - window.start >= room // 8
-        assert window.stop == length or window.stop - centre.stop >= room // 8
+        assert centre and len(window) <= room and window.start <= centre.start and centre.stop <= window.stop
+        assert window.start == 0 or centre.start - window.start >= min(64, room // 6)
+        assert window.stop == length or window.stop - centre.stop >= min(64, room // 6)
 
 
 @pytest.mark.parametrize("family", ["roberta", "t5"])

@@ -11,7 +11,7 @@ from fourfold.families import Checkpoint
 from fourfold.families.tokenizer import Tokenizer
 from fourfold.tasks.abilities import tokenizer_of
 
-OVERLAP = 4  # neighbouring windows share a quarter of their tokens
+OVERLAP = 128  # tokens that neighbouring windows share, as when BERT was tuned on long contexts
 STRETCH = 2**16  # characters. A tokenizer needs over 100 bytes for each that it works on
 
 _SEAM = re.compile(r"(?<=\S) (?=\w)")  # no token holds both sides of this
@@ -89,9 +89,9 @@ def consecutive(length: int, room: int) -> list[range]:
 
 
 def overlapping(length: int, room: int) -> list[range]:
-    """Full windows, so that whatever one of them cuts short lies well inside another."""
-    last = max(0, length - room)
-    return [range(start, min(start + room, length)) for start in (*range(0, last, room - room // OVERLAP), last)]
+    """Windows such that whatever one of them cuts short lies well inside the next."""
+    overlap = min(OVERLAP, room // 3)
+    return [range(start, min(start + room, length)) for start in range(0, max(1, length - overlap), room - overlap)]
 
 
 def centres(windows: list[range]) -> list[range]:
