@@ -77,7 +77,7 @@ def multiply(cpu, prepared, pieces, width, outputs):
 
 
 def prepare(cpu, x, balance):
-    prepared = np.zeros((len(x), inputs.HEADER + x.shape[1]), np.uint8)
+    prepared = np.zeros((len(x), inputs.HEADER + Int8(cpu).input_bytes(x.shape[1])), np.uint8)
     arguments = x.shape[1], x, x.shape[1], 0, 0, 0, 0, 0, balance, prepared, prepared.shape[1] // 4
     run_kernel(cpu, inputs.prepare, len(x), *arguments, precision="int8")
     return prepared
@@ -100,10 +100,14 @@ def test_p13_integer_sums_are_exact_at_the_extremes(cpu, rows):
     weight, _ = Rounder(dot, torch.zeros(width, 1))(hard_rows(64, width, cpu)[0])
     prepared = prepare(cpu, hard_rows(rows, width, cpu)[1].numpy(), np.repeat(np.float32([1, 0]), width))
     prepared[:, :4].view(np.float32)[:] = 1
-    x = (prepared[:, inputs.HEADER :] - np.uint8(dot.input_zero)).view(np.int8).astype(np.int64)
+    runs = prepared[:, inputs.HEADER :].reshape(rows, width // 32, -1)
+    x = (runs[..., :32] - np.uint8(dot.input_zero)).view(np.int8).astype(np.int64)
     assert x.max() > 45
+    if dot.narrow:
+        x *= np.tile(runs[..., 32:].view(np.int16).repeat(2, axis=2), 8)
+    exact = x.reshape(rows, width) @ weight.numpy().T.astype(np.int64)
     pieces = packing.lay_out(dot, [(weight, torch.ones(64), torch.zeros(64))])
-    np.testing.assert_array_equal(multiply(cpu, prepared, pieces, width, 64), x @ weight.numpy().T.astype(np.int64))
+    np.testing.assert_array_equal(multiply(cpu, prepared, pieces, width, 64), exact.astype(np.float32))
 
 
 @each_target

@@ -169,7 +169,7 @@ class Lowering:
         assert out
         x, precision = given["x"], strips.dtype
         dot, padded = dot_for(precision, self.target), round_up(x.width, inputs.BLOCK)  # type: ignore[arg-type]
-        prepared = self._temporary(out.rows, (inputs.HEADER + padded * dot.input_bytes) // 4)
+        prepared = self._temporary(out.rows, (inputs.HEADER + dot.input_bytes(padded)) // 4)
         balance = self.bundle.array(step, "weight", "balance").address if dot.integer else 0
         rows, norm = self._field(out.rows), self._norm(step, "norm_weight", "norm_bias")
         self.scratch_bytes = max(self.scratch_bytes, 8 * padded)

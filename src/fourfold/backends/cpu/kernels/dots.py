@@ -47,14 +47,13 @@ class Dot:
     parts = 1  # instructions that a step takes for each sum
     sum_type: ir.Type = F32
     integer = False
+    narrow = False  # see Int8
 
     def __init__(self, target: Target) -> None:
         self.target, self.lanes = target, target.lanes
 
-    @property
-    def input_bytes(self) -> int:
-        """Of one input."""
-        return 4 * self.parts // self.depth
+    def input_bytes(self, count: int) -> int:
+        return count * 4 * self.parts // self.depth
 
     def write_inputs(self, row: Pointer, offset: Index, x: Value) -> None:
         (row.view(F32) + offset).store(x)
@@ -152,17 +151,22 @@ class Int8(Dot):
     - so do their inputs, with `INPUT_LENGTH`.
 
     By Cauchy-Schwarz the sum of such a run fits 16 bits, so it is widened once in eight steps and is still exact.
+    Widening multiplies each lane by a small integer at no cost, so each such 16 inputs also get a scale of their own:
+    a run of inputs is 32 bytes, then those two int16 multipliers.
     """
 
     depth = 4
     sum_type = I32
     integer = True
-    RUN, PAIR_LIMIT, WEIGHT_LENGTH, INPUT_LENGTH = 8, 128, 168, 195
+    RUN, RUN_BYTES, PAIR_LIMIT, WEIGHT_LENGTH, INPUT_LENGTH = 8, 36, 128, 168, 195
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self.narrow = target.int8 == "vpmaddubsw"
         self.input_zero = 128 if target.machine == "x86_64" else 0  # x86 takes its inputs unsigned
+
+    def input_bytes(self, count: int) -> int:
+        return count // (4 * self.RUN) * self.RUN_BYTES if self.narrow else count
 
     def weights(self, at: Pointer, part: int) -> Value:
         return at.load(4 * self.lanes)
@@ -179,8 +183,6 @@ class Int8(Dot):
                 )
             case "sdot":
                 return call("llvm.aarch64.neon.sdot.v4i32.v16i8", kind, total, inputs, weights)
-            case "vpmaddubsw":
-                return total + self.widen(self.pair_products(inputs, weights))
         products = (inputs.to(I16, signed=not self.input_zero) * weights.to(I16)).to(I32)
         for first in range(4):
             total = total + products.shuffle(range(first, products.lanes, 4))
@@ -204,8 +206,20 @@ class Int8(Dot):
                 for index, total in enumerate(totals):
                     total.set(Value(builder.extract_value(results, index)))
 
-    def widen(self, pairs: Value) -> Value:
-        return call("llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), pairs, constant(I16, [1] * 16))
+    def signed_step(self, sums: Sequence[Variable], row: Pointer, columns: Sequence[Pointer]) -> None:
+        """`narrow_step` for one row, from zero: moving the inputs' signs to the weights undoes their offset."""
+        for part in range(self.parts):
+            signed = self.inputs(row + 4 * part) + -self.input_zero
+            size = maximum(signed, -signed)
+            for total, column in zip(sums, columns, strict=True):
+                weights = call("llvm.x86.avx2.psign.b", signed.raw.type, self.weights(column, part), signed)
+                total.set(pinned(total + self.pair_products(size, weights)))
+
+    def end_run(self, sums: Sequence[Value], run: Pointer, totals: Sequence[Pointer]) -> None:
+        """Add one row's 16-bit sums to its 32-bit totals, which are in memory."""
+        multipliers = self.inputs(run + 4 * self.RUN).view(I16)
+        for narrow, total in zip(sums, totals, strict=True):
+            total.store(total.load(8) + call("llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), narrow, multipliers))
 
 
 class Int4(Int8):

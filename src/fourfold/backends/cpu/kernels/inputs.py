@@ -1,5 +1,7 @@
 """The first half of a linear op: normalise each row and put it in the form that the tiles multiply."""
 
+from functools import reduce
+from operator import add
 from typing import Any
 
 from fourfold.backends.cpu.kernels.dots import Int8, dot_for
@@ -9,6 +11,7 @@ from fourfold.backends.cpu.kernels.step import Float, Floats, Matrix, Table, Thr
 from fourfold.backends.cpu.language import (
     F32,
     I8,
+    I16,
     I32,
     Pointer,
     Value,
@@ -20,6 +23,7 @@ from fourfold.backends.cpu.language import (
     intrinsic,
     loop,
     maximum,
+    minimum,
     round_up,
     select,
     when,
@@ -28,6 +32,8 @@ from fourfold.backends.cpu.language import (
 from fourfold.spec import Precision
 
 BLOCK = 64  # inputs are padded to whole blocks, and integer formats rotate each block by a Hadamard matrix
+_SMALLEST = 1e-18  # unit. Its square is still a normal number
+_MULTIPLIER = 128
 HEADER = 64  # bytes before a row's inputs. The first four are its scale
 
 
@@ -62,7 +68,15 @@ def prepare(
         values, inputs = Pointer(source, F32), out[row].view(I8) + HEADER
         if isinstance(dot, Int8):
             _rotate(values, balance, padded, rotated)
-            out[row][0] = _quantise(dot, rotated, padded, inputs)
+            unit = (
+                _quantise_runs(dot, rotated, padded, inputs, normalised)
+                if dot.narrow
+                else _quantise(dot, rotated, padded, inputs)
+            )
+            poison = Variable(zeros(F32, dot.lanes))  # maxima pass over a NaN, which the result must not
+            for start in loop(0, padded // (BLOCK // dot.lanes), dot.lanes):
+                poison += (rotated + start).load(dot.lanes) * 0.0
+            out[row][0] = unit + poison.sum()
         else:
             for column in loop(0, padded, dot.lanes):
                 dot.write_inputs(inputs, column, (values + column).load(dot.lanes))
@@ -105,26 +119,40 @@ def _rotate(x: Pointer, balance: Pointer, width: Value, out: Pointer) -> None:
 
 def _quantise(dot: Int8, x: Pointer, width: Value, out: Pointer) -> Value:
     """Write the row as bytes, and return what one unit of them is worth."""
-    run, lanes = dot.RUN * 4, dot.lanes
-    largest, longest, poison = (Variable(zeros(F32, lanes)) for _ in range(3))
-    for start in loop(0, width, run):
-        parts = [(x + start + column).load(lanes) for column in range(0, run, lanes)]
-        poison += parts[0] * 0.0  # the maxima pass over a NaN, which the scale must not
-        sizes = [abs(part) for part in parts]
-        while len(sizes) > 1:
-            sizes = [maximum(a, b) for a, b in zip(sizes[::2], sizes[1::2], strict=True)]
-        largest.set(maximum(sizes[0], largest))
-        if dot.narrow:
-            squares = parts[0] * parts[0]
-            for part in parts[1:]:
-                squares = fma(part, part, squares)
-            for span in (4, 1):  # of each four inputs, the first two share a 16-bit lane, and so do the last two
-                squares = squares + squares.shuffle(lane ^ span for lane in range(lanes))
-            longest.set(maximum(squares, longest))
-    unit = maximum(largest.reduce(maximum) / 127, 1e-30)
-    if dot.narrow:  # rounding moves each of 16 inputs by up to a half, so their length by up to 2
-        unit = maximum(intrinsic("sqrt", longest.reduce(maximum)) / (dot.INPUT_LENGTH - 2), unit)
+    largest = Variable(zeros(F32, BLOCK))
+    for start in loop(0, width, BLOCK):
+        largest.set(maximum(abs((x + start).load(BLOCK)), largest))
+    unit = maximum(largest.reduce(maximum) / 127, _SMALLEST)
     inverse = 1.0 / unit
-    for start in loop(0, width, run):
-        (out + start).store(fma((x + start).load(run), inverse, ROUNDER + dot.input_zero).view(I32).to(I8))
-    return unit + poison.sum()
+    for start in loop(0, width, BLOCK):
+        (out + start).store(_bytes(dot, (x + start).load(BLOCK), inverse))
+    return unit
+
+
+def _quantise_runs(dot: Int8, x: Pointer, width: Value, out: Pointer, spare: Pointer) -> Value:
+    """As `_quantise`, but each 16 inputs that share a 16-bit lane take the least multiple of the unit that fits."""
+    run, most = 4 * dot.RUN, Variable(zeros(F32, 8))
+    for index in loop(width // run):
+        squares = [part * part for part in ((x + index * run + column).load(8) for column in range(0, run, 8))]
+        length, peak = reduce(add, squares), reduce(maximum, squares)
+        for span in (4, 1):  # of each four inputs, the first two share a lane, and so do the last two
+            order = [lane ^ span for lane in range(8)]
+            length, peak = length + length.shuffle(order), maximum(peak, peak.shuffle(order))
+        # Rounding moves each input by up to a half, so the length of 16 by up to 2.
+        needed = intrinsic("sqrt", maximum(length * (dot.INPUT_LENGTH - 2) ** -2.0, peak * 127**-2.0))
+        (spare + index * 8).store(needed)
+        most.set(maximum(needed, most))
+    greatest_multiplier = minimum(_MULTIPLIER, 2**16 * 16 // width - 2)  # keeps the whole sum within 32 bits
+    unit = maximum(most.reduce(maximum) / greatest_multiplier.to(F32), _SMALLEST)
+    inverse = 1.0 / unit
+    for index in loop(width // run):
+        # A hair below, so that rounding cannot push the largest up to the next multiple.
+        multipliers = maximum(intrinsic("ceil", fma((spare + index * 8).load(8), inverse, -1e-4)), 1.0)
+        inverses, at = (inverse / multipliers).shuffle([*range(8)] * 4), out + index * dot.RUN_BYTES
+        at.store(_bytes(dot, (x + index * run).load(run), inverses))
+        (at + run).store((multipliers + ROUNDER).view(I16).shuffle((0, 4)))
+    return unit
+
+
+def _bytes(dot: Int8, x: Value, inverse: Value) -> Value:
+    return fma(x, inverse, ROUNDER + dot.input_zero).view(I32).to(I8)

@@ -93,8 +93,8 @@ class _Strip:
 
     def starts(self, count: int) -> list[Value]:
         """Integer sums begin by undoing the offset of unsigned inputs."""
-        if not self.dot.integer:
-            return [zeros(F32, self.dot.lanes)] * count
+        if self.dot.narrow or not self.dot.integer:
+            return [zeros(self.dot.sum_type, self.dot.lanes)] * count
         return [at.view(I32).load(self.dot.lanes) for at in self.vectors(0, self.steps + _STARTS, count)]
 
 
@@ -152,11 +152,24 @@ def _one_row(strip: _Strip, inputs: Pointer, sums: Pointer) -> None:
     dot, count = strip.dot, STRIP // strip.dot.lanes
     for index, start in enumerate(strip.starts(count)):
         (sums + index * dot.lanes).store(start)
-    for first, stop, totals in _segments(dot, value(0), strip.steps, [[sums + n * dot.lanes for n in range(count)]]):
+    places = [sums + index * dot.lanes for index in range(count)]
+
+    def weights(step: Value) -> list[Pointer]:
+        for bank in range(BANKS):
+            (strip.line(bank, step) + _STREAM_AHEAD).prefetch()
+        return strip.vectors(0, step, count)
+
+    if isinstance(dot, Int8) and dot.narrow:
+        steps = dot.RUN // dot.parts
+        for index in loop(strip.steps // steps):
+            run, narrow = inputs + index * dot.RUN_BYTES, [Variable(zeros(I16, 16)) for _ in places]
+            for step in loop(steps):
+                dot.signed_step(narrow, run + step * (4 * dot.parts), weights(index * steps + step))
+            dot.end_run(narrow, run, places)
+        return
+    for first, stop, totals in _segments(dot, value(0), strip.steps, [places]):
         for step in loop(first, stop):
-            for bank in range(BANKS):
-                (strip.line(bank, step) + _STREAM_AHEAD).prefetch()
-            dot.step(totals, [inputs + step * (4 * dot.parts)], strip.vectors(0, step, count))
+            dot.step(totals, [inputs + step * (4 * dot.parts)], weights(step))
 
 
 def _segments(
@@ -177,8 +190,7 @@ def _segments(
 def _rows(strip: _Strip, inputs: Matrix, count: Value, sums: Pointer, few: bool) -> None:
     """A chunk of steps at a time. A few tiles would wait on memory, so they fetch the next chunk between them."""
     dot, target = strip.dot, strip.dot.target
-    narrow = isinstance(dot, Int8) and dot.narrow
-    starts = [zeros(I32, dot.lanes)] * (STRIP // dot.lanes) if narrow else strip.starts(STRIP // dot.lanes)
+    starts = strip.starts(STRIP // dot.lanes)
     for row in loop(count):
         for index, start in enumerate(starts):
             (sums + row * STRIP + index * dot.lanes).store(start)
@@ -196,7 +208,7 @@ def _rows(strip: _Strip, inputs: Matrix, count: Value, sums: Pointer, few: bool)
                         [corner + (r * STRIP + v * dot.lanes) for v in range(target.vectors)] for r in range(rows)
                     ]
                     tile = _Tile(strip, bank, row_inputs, places, Variable(ahead) if few else None, pace)
-                    tile.add_narrow(first, stop) if narrow else tile.add(first, stop)
+                    tile.add_narrow(first, stop) if dot.narrow else tile.add(first, stop)
             ahead += (stop - first) * pace
 
 
@@ -209,10 +221,10 @@ class _Tile:
     ahead: Variable | None  # the offset in a bank that is fetched next
     pace: Value
 
-    def _steps(self, begin: Value, count: int) -> Iterator[tuple[list[Pointer], list[Pointer]]]:
-        """The inputs and the weights of each of `count` steps."""
+    def _steps(self, begin: Value, offset: Value, count: int) -> Iterator[tuple[list[Pointer], list[Pointer]]]:
+        """The inputs and the weights of each of `count` steps, from the one whose inputs are at `offset`."""
         strip, dot = self.strip, self.strip.dot
-        rows = [row + begin * (4 * dot.parts) for row in self.inputs]
+        rows = [row + offset for row in self.inputs]
         columns = strip.vectors(self.bank, begin, dot.target.vectors)
         for step in range(count):
             if self.ahead is not None:
@@ -225,7 +237,7 @@ class _Tile:
         dot = self.strip.dot
         for begin, end, totals in _segments(dot, first, stop, self.sums):
             for step in loop(begin, end, 2):
-                for rows, columns in self._steps(step, 2):
+                for rows, columns in self._steps(step, step * (4 * dot.parts), 2):
                     dot.step(totals, rows, columns)
 
     def add_narrow(self, first: Value, stop: Value) -> None:
@@ -234,9 +246,10 @@ class _Tile:
         assert isinstance(dot, Int8)
         run = dot.RUN // dot.parts
         for begin in loop(first, stop, run):
+            offset = begin // run * dot.RUN_BYTES
             starts = (self.strip.run_starts + (begin // run * BANKS + self.bank) * _LINE).view(I16)
             totals = [[Variable((starts + 16 * vector).load(16)) for vector in range(2)] for _ in self.inputs]
-            for rows, columns in self._steps(begin, run):
+            for rows, columns in self._steps(begin, offset, run):
                 dot.narrow_step(totals, rows, columns)
-            for place, total in zip(chain(*self.sums), chain(*totals), strict=True):
-                place.store(place.load(dot.lanes) + dot.widen(total))
+            for row, narrow, wide in zip(self.inputs, totals, self.sums, strict=True):
+                dot.end_run(narrow, row + offset, wide)
