@@ -3,10 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from fourfold.errors import CheckpointError, Error, InputError, TaskError
+from fourfold.errors import CheckpointError, Error, InputError, TaskError, TrainingError
 
 if TYPE_CHECKING:
     from fourfold.api import Generation, Label, Model, Ranked, Score, Span, load
+    from fourfold.training import train
 
 __version__ = "0.1.0"
 
@@ -21,7 +22,9 @@ __all__ = [
     "Score",
     "Span",
     "TaskError",
+    "TrainingError",
     "load",
+    "train",
 ]
 
 
@@ -35,5 +38,6 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
         """Import the engine on first use, so that `fourfold --help` waits for none of it."""
         if name not in __all__:
             raise AttributeError(f"module 'fourfold' has no attribute {name!r}")
-        globals()[name] = found = getattr(import_module("fourfold.api"), name)
+        module = import_module("fourfold.training" if name == "train" else "fourfold.api")
+        globals()[name] = found = getattr(module, name)
         return found

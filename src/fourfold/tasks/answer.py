@@ -8,7 +8,7 @@ from fourfold.errors import InputError
 from fourfold.tasks.arguments import count
 from fourfold.tasks.findings import Span
 from fourfold.tasks.reader import Array, Reader, best, softmax
-from fourfold.tasks.windows import room_beside
+from fourfold.tasks.windows import overlapping, room_beside
 from fourfold.tasks.words import Words, split_words
 
 LABEL = "answer"
@@ -28,32 +28,41 @@ def answer(
     max_tokens = count("max_tokens", max_tokens)
     frame = reader.frames.pair
 
-    def prepare(pair: tuple[list[int], str]) -> tuple[list[Input], tuple[Words, list[int]]]:
+    def prepare(pair: tuple[list[int], str]) -> tuple[list[Input], tuple[Words, list[range], int]]:
         question, context = pair
         words = split_words(reader.frames.tokenizer, context)
         room = room_beside("The question", len(question), len(words.ids), reader.limit - frame.size)
-        inputs, firsts = reader.every_token(frame, words.ids, room, question), []
-        for window in inputs:  # the first token is read too: a model points there when it sees no answer
-            assert window.read
-            firsts.append(window.read.start)
-            window.read = range(window.read.stop)
-        return inputs, (words, firsts)
+        windows = overlapping(len(words.ids), room) if len(words.firsts) else []
+        offset = len(frame.before) + len(question) + len(frame.between)
+        inputs = [
+            reader.input(
+                frame.wrap(question, words.ids[window.start : window.stop]),
+                range(offset + len(window)),
+                frame.segments(len(question), len(window)),
+            )
+            for window in windows
+        ]
+        return inputs, (words, windows, offset)
 
     results = reader.run(zip(reader.encode(questions), contexts, strict=True), prepare)
     return [
-        _spans(context, words, _chances(outputs, firsts), top_k, max_tokens) if len(words.firsts) else []
-        for context, (outputs, (words, firsts)) in zip(contexts, results, strict=True)
+        _spans(context, words, _chances(outputs, windows, offset), top_k, max_tokens) if windows else []
+        for context, (outputs, (words, windows, offset)) in zip(contexts, results, strict=True)
     ]
 
 
-def _chances(outputs: list[Array], firsts: list[int]) -> NDArray[np.float64]:
+def _chances(outputs: list[Array], windows: list[range], offset: int) -> NDArray[np.float64]:
     """For each token of the context, the probabilities that the answer starts and ends there.
 
     One softmax spans the whole context: window by window, one with no answer in it could still be sure of something.
-    "No answer" takes part too, as judged by the window that believes it least.
+    A token in two windows keeps its higher logits, since only one of them may hold the evidence. A model says "no
+    answer" by pointing at its input's first token, and the window that believes this least speaks for all.
     """
-    nothing = min((rows[:1] for rows in outputs), key=np.sum)
-    logits = np.concatenate([nothing, *(rows[first:] for rows, first in zip(outputs, firsts, strict=True))])
+    logits = np.full((1 + windows[-1].stop, 2), -np.inf, np.float32)
+    logits[0] = min((rows[0] for rows in outputs), key=np.sum)
+    for rows, window in zip(outputs, windows, strict=True):
+        part = logits[1 + window.start : 1 + window.stop]
+        np.maximum(part, rows[offset:], out=part)
     return softmax(logits, axis=0)[1:]
 
 

@@ -10,7 +10,7 @@ from fourfold.engine import Engine, Input
 from fourfold.errors import CheckpointError, Error, InputError
 from fourfold.families import Adapter
 from fourfold.spec import HeadName
-from fourfold.tasks.windows import STRETCH, Frame, Frames, centres, overlapping, stretches
+from fourfold.tasks.windows import STRETCH, Frames, stretches
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -69,18 +69,6 @@ class Reader:
         if start is None:
             raise CheckpointError(f"{self.checkpoint.source} needs a decoder_start_token_id in its config.")
         return Input([start, *tokens[:-1]], read, source=tokens)
-
-    def every_token(self, frame: Frame, ids: list[int], room: int, question: list[int] | None = None) -> list[Input]:
-        """Inputs whose outputs, end to end, have a row for each token, from the window that sees most round it."""
-        inputs = []
-        windows = overlapping(len(ids), room) if ids else []
-        offset = len(frame.before) if question is None else len(frame.before) + len(question) + len(frame.between)
-        for window, centre in zip(windows, centres(windows) if ids else [], strict=True):
-            piece = ids[window.start : window.stop]
-            first, second = (piece, []) if question is None else (question, piece)
-            read = range(offset + centre.start - window.start, offset + centre.stop - window.start)
-            inputs.append(self.input(frame.wrap(first, second), read, frame.segments(len(first), len(second))))
-        return inputs
 
     def run(self, items: Iterable[T], prepare: Callable[[T], tuple[list[Input], U]]) -> Iterator[tuple[list[Array], U]]:
         """For each item in order, the outputs of the inputs that `prepare` makes of it, and what else it gave."""

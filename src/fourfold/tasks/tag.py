@@ -8,6 +8,7 @@ import numpy as np
 from fourfold.engine import Input
 from fourfold.tasks.findings import Span
 from fourfold.tasks.reader import Reader, softmax
+from fourfold.tasks.windows import centres, overlapping
 from fourfold.tasks.words import Words, split_words
 
 OUTSIDE = "O"
@@ -22,7 +23,15 @@ def tag(reader: Reader, texts: list[str]) -> list[list[Span]]:
 
     def prepare(text: str) -> tuple[list[Input], Words]:
         words = split_words(reader.frames.tokenizer, text)
-        return reader.every_token(frame, words.ids, reader.limit - frame.size), words
+        if not words.ids:
+            return [], words
+        # Each token is read once, in the window that shows most on either side of it.
+        windows, inputs = overlapping(len(words.ids), reader.limit - frame.size), []
+        for window, centre in zip(windows, centres(windows), strict=True):
+            shift = len(frame.before) - window.start
+            read = range(centre.start + shift, centre.stop + shift)
+            inputs.append(reader.input(frame.wrap(words.ids[window.start : window.stop]), read))
+        return inputs, words
 
     results: list[list[Span]] = []
     for text, (outputs, words) in zip(texts, reader.run(texts, prepare), strict=True):
