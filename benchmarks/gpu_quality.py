@@ -1,0 +1,50 @@
+"""What the GPU backend's number formats cost a real model. Runs on the CPU, so it needs no GPU.
+
+    python -m benchmarks.gpu_quality MODEL TEXT_FILE
+
+The reference backend runs with each weight as the GPU stores it, and each product's input rounded to bfloat16.
+"""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import fourfold
+from fourfold.backends.cuda.weights import bits_of, dequantize, quantize
+from fourfold.model import ops
+
+TOKENS = 512
+
+
+def rounding(names: dict[torch.Tensor, str], precision: str, op: Callable[..., Any], *given: Any, **named: Any) -> Any:
+    if op.__name__ != "linear":
+        return op(*given, **named)
+    x, weight, *rest = given
+    bits = bits_of(names[weight], precision)
+    stored = dequantize(quantize(weight, bits, weight.device)) if bits else weight.bfloat16()
+    return op(x.bfloat16().float(), stored, *rest, **named)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("text", type=Path)
+    arguments = parser.parse_args()
+    model: Any = fourfold.load(arguments.model, precision="float32", device="cpu", backend="reference")
+    ids = model.checkpoint.tokenizer.encode(arguments.text.read_text(encoding="utf-8")[: 20 * TOKENS])[:TOKENS]
+    names = {tensor: name for name, tensor in model.engine.backend.model.named_parameters()}
+    exact = torch.from_numpy(model.logits(ids)).log_softmax(1)
+    for precision in ("bfloat16", "int8", "int4"):
+        ops.interceptor.set(partial(rounding, names, precision))
+        rounded = torch.from_numpy(model.logits(ids)).log_softmax(1)
+        divergence = (exact.exp() * (exact - rounded)).sum(1).mean()
+        agreement = (exact.argmax(1) == rounded.argmax(1)).float().mean()
+        print(f"{precision}: mean KL {divergence:.4f}, same top token {agreement:.1%}, over {len(ids)} tokens")
+
+
+if __name__ == "__main__":
+    main()
