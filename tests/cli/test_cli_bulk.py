@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fourfold.cli.files import output
+from fourfold.files import output
 
 FORMATS = ["jsonl", "csv", "parquet", "npy"]
 TEXTS = [f"the cat sleeps {number}" for number in range(7)]

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fourfold
-from fourfold.cli.files.readers import InputFile
+from fourfold.files.readers import InputFile
 
 TABLE = 'id,text\n007,"A cat, asleep."\n008,"He said ""café"""\n'
 ROWS = [{"id": "007", "text": "A cat, asleep."}, {"id": "008", "text": 'He said "café"'}]

@@ -6,8 +6,8 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from fourfold.cli.files.rows import Row
 from fourfold.errors import Error, InputError
+from fourfold.files.rows import Row
 
 _BATCH_CHARACTERS = 200_000  # ends a batch of long texts early, so that work is saved about as often as with short ones
 _NAMED_FAILURES = 20

@@ -27,7 +27,7 @@ OPTIONS = (options.MODEL, _TEXTS, *options.SOURCE, *options.PRINTING, *_LOAD)
 
 def run_check(given: dict[str, Any]) -> int:
     from fourfold.analysis.check import check
-    from fourfold.cli.files.jsontext import to_json
+    from fourfold.files.jsontext import to_json
 
     texts = None
     if given.keys() & {option.name for option in (_TEXTS, *options.SOURCE)}:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fourfold.cli.files.readers import TEXT_COLUMN, InputFile
-from fourfold.cli.files.rows import Row, find_column, listed
 from fourfold.cli.options import READING, Option, chosen
 from fourfold.cli.tasks import Role
 from fourfold.errors import InputError
+from fourfold.files.readers import TEXT_COLUMN, InputFile
+from fourfold.files.rows import Row, find_column, listed
 
 
 def role_options(roles: Sequence[Role]) -> Iterator[Option]:

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 import fourfold
 from fourfold.cli import options, terminal
 from fourfold.cli.batches import BadRow, finished
-from fourfold.cli.files.rows import Row
 from fourfold.cli.inputs import Inputs, role_options
 from fourfold.cli.options import Option, chosen
 from fourfold.cli.tasks import Result, Task
 from fourfold.errors import Error, InputError
+from fourfold.files.rows import Row
 
 if TYPE_CHECKING:
     from fourfold.api import Model
@@ -88,8 +88,8 @@ class _Run:
         return failed
 
     def to_file(self) -> int:
-        from fourfold.cli.files.output import Output
-        from fourfold.cli.files.writers import open_writer, output_format
+        from fourfold.files.output import Output
+        from fourfold.files.writers import open_writer, output_format
 
         path, prefix = self.given["output"], self.given.get("result_prefix", "")
         suffix = output_format(path, vectors=self.task.name == "embed")
@@ -163,7 +163,7 @@ class _Run:
 
     def _print(self, model: Model, rows: list[Row], before: int) -> None:
         if "json" in self.given:
-            from fourfold.cli.files.jsontext import to_json
+            from fourfold.files.jsontext import to_json
 
             terminal.write("".join(to_json(row.result) + "\n" for row in rows))
             return

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from fourfold.cli.files.readers import LINE_LIMIT, InputFile
-from fourfold.cli.files.rows import Row, Wanted, find_column, listed
 from fourfold.errors import InputError
+from fourfold.files.readers import LINE_LIMIT, InputFile
+from fourfold.files.rows import Row, Wanted, find_column, listed
 
 _HEADER_WITHIN = 50  # lines
 _UNIT_SEPARATOR = "\x1f"

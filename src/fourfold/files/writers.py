@@ -15,9 +15,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from fourfold.cli.files.jsontext import to_json
-from fourfold.cli.files.rows import Row
 from fourfold.errors import InputError
+from fourfold.files.jsontext import to_json
+from fourfold.files.rows import Row
 
 
 class Writer:
@@ -117,7 +117,7 @@ def output_format(path: Path, vectors: bool) -> str:
 
 def open_writer(suffix: str, width: int = 0) -> Writer:
     if suffix == ".parquet":
-        from fourfold.cli.files.parquet import Parquet
+        from fourfold.files.parquet import Parquet
 
         return Parquet()
     if suffix in (".csv", ".tsv"):

@@ -20,9 +20,9 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from fourfold.cli.files.rows import Row
-from fourfold.cli.files.writers import Writer
 from fourfold.errors import Error, InputError
+from fourfold.files.rows import Row
+from fourfold.files.writers import Writer
 from fourfold.storage import file_digest
 
 JOURNAL_VERSION = 1

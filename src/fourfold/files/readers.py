@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from fourfold.cli.files.rows import Row, Wanted
 from fourfold.errors import InputError
+from fourfold.files.rows import Row, Wanted
 
 TEXT_COLUMN = "input"  # what the one column of plain text is called
 LINE_LIMIT = 2**26  # characters
@@ -68,13 +68,13 @@ class InputFile:
             )
         try:
             if kind == "parquet":
-                from fourfold.cli.files.parquet import read_parquet
+                from fourfold.files.parquet import read_parquet
 
                 if self.path is None or (self.path.exists() and not self.rereadable):
                     raise InputError(f"Parquet is read from one file, and {self.name} is not one.")
                 yield from read_parquet(self.path)
             elif kind in ("csv", "tsv"):
-                from fourfold.cli.files.delimited import read_delimited
+                from fourfold.files.delimited import read_delimited
 
                 yield from read_delimited(self, wanted)
             elif kind == "document":
@@ -92,7 +92,7 @@ class InputFile:
         if self.path is None or not self.rereadable or self.kind == "document":
             return None
         if self.kind == "parquet":
-            from fourfold.cli.files.parquet import count_rows
+            from fourfold.files.parquet import count_rows
 
             return count_rows(self.path)
         with self.path.open("rb") as file:

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fourfold.cli.files.jsontext import to_json
-from fourfold.cli.files.rows import Row
-from fourfold.cli.files.writers import Writer
 from fourfold.errors import InputError
+from fourfold.files.jsontext import to_json
+from fourfold.files.rows import Row
+from fourfold.files.writers import Writer
 
 _ROW_GROUP_BYTES = 8 * 2**20
 _MISMATCH = (pa.ArrowException, OverflowError, TypeError, ValueError)
