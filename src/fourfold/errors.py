@@ -26,3 +26,7 @@ class InputError(Error, ValueError):
 
 class TaskError(Error):
     """This kind of model cannot do the task."""
+
+
+class TrainingError(Error):
+    """A run had to stop. Its last checkpoint is intact."""

@@ -14,7 +14,7 @@ import typer
 from typer.core import TyperCommand
 
 import fourfold
-from fourfold.cli import check, run, terminal
+from fourfold.cli import check, run, terminal, train
 from fourfold.cli.options import Option
 from fourfold.cli.tasks import TASKS
 
@@ -27,11 +27,13 @@ class Command:
     help: str
     options: Sequence[Option]
     run: Callable[[dict[str, Any]], int]  # takes the options that were given, and returns the exit status
+    usage: str = "MODEL [TEXT]... [OPTIONS]"
 
 
 COMMANDS = {
     **{name: Command(task.help, run.options_of(task), partial(run.run_task, task)) for name, task in TASKS.items()},
     "check": Command(check.HELP, check.OPTIONS, check.run_check),
+    "train": Command(train.HELP, train.OPTIONS, train.run_train, train.USAGE),
 }
 
 
@@ -71,7 +73,7 @@ def _add(app: typer.Typer, name: str, command: Command, pending: list[Callable[[
                 parameter.process_value = partial(_convert, by_name[str(parameter.name)])  # type: ignore[method-assign]
 
         def collect_usage_pieces(self, context: Any) -> list[str]:
-            return ["MODEL [TEXT]... [OPTIONS]"]
+            return [command.usage]
 
         def format_options(self, context: Any, formatter: Any) -> None:
             for panel, group in groupby(command.options, lambda option: option.panel):

@@ -24,7 +24,7 @@ class Option:
 
     @property
     def spellings(self) -> list[str]:
-        dashed = self.name.replace("_", "-")
+        dashed = self.name.rstrip("_").replace("_", "-")  # a keyword, such as from_, ends in one
         long = f"--{dashed}/--no-{dashed}" if self.form == "switch" else f"--{dashed}"
         return [long, f"-{self.short}"] if self.short else [long]
 
@@ -39,7 +39,7 @@ def chosen(options: Iterable[Option], given: Mapping[str, Any]) -> dict[str, Any
     return {option.name: given[option.name] for option in options if option.name in given}
 
 
-def _group(panel: str, *options: Option) -> tuple[Option, ...]:
+def group(panel: str, *options: Option) -> tuple[Option, ...]:
     return tuple(replace(option, panel=panel) for option in options)
 
 
@@ -114,7 +114,7 @@ def json_object(text: str) -> Any:
 
 MODEL = Option("model", "A Hugging Face name or a folder.", "MODEL", form="argument")
 
-LOAD = _group(
+LOAD = group(
     "Loading",
     Option("precision", "float32, bfloat16, int8 or int4. Default: the checkpoint's own.", "NAME"),
     Option("device", "cpu, cuda or cuda:N. Default: a GPU if there is one.", "NAME"),
@@ -129,7 +129,7 @@ LOAD = _group(
     Option("speculate", "Speculative decoding. Default: false.", "VALUE", _truth_or_text),
 )
 
-GENERATION = _group(
+GENERATION = group(
     "Generation (defaults are the checkpoint's)",
     Option("max_tokens", "The most new tokens.", "N", integer),
     Option("min_tokens", "The fewest new tokens.", "N", integer),
@@ -153,7 +153,7 @@ INPUT = Option(
     "input", "A .txt, .csv, .tsv, .jsonl or .parquet file, or - for standard input.", "FILE", _path, short="i"
 )
 COLUMN = Option("column", "The column that holds the text.", "NAME")
-READING = _group(
+READING = group(
     "Input",
     Option(
         "format",
@@ -166,14 +166,14 @@ READING = _group(
     Option("header_line", "The line that names the columns.", "N", count),
     _flag("no_quotes", "Quotes in the table are ordinary characters."),
 )
-SOURCE = _group("Input", INPUT, COLUMN, *READING)
+SOURCE = group("Input", INPUT, COLUMN, *READING)
 
-PRINTING = _group(
+PRINTING = group(
     "Output",
     _flag("json", "Print JSON with the Python field names, one object for each input."),
     _flag("quiet", "Show no notices or progress.", short="q"),
 )
-BULK = _group(
+BULK = group(
     "Output",
     Option(
         "output", "A .jsonl, .csv, .tsv, .parquet or .npy file. An unfinished one resumes.", "FILE", _path, short="o"

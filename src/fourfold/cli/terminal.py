@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
-_LOG_SECONDS = 30  # between lines of progress, where no bar can be drawn
+LOG_SECONDS = 30  # between lines of progress, where no bar can be drawn
 
 # Text from a file or a model must not move the cursor, or retitle the window.
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
@@ -72,7 +72,7 @@ def progress(start: int, estimate: Callable[[], int | None], bar: bool) -> Itera
 
     def write_line(done: int) -> None:
         nonlocal logged
-        if time.monotonic() - logged > _LOG_SECONDS:
+        if time.monotonic() - logged > LOG_SECONDS:
             logged = time.monotonic()
             log.info("%s rows done, %s", f"{done:,}", rate(done))
 

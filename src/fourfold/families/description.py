@@ -37,7 +37,7 @@ def describe(folder: Path, modules: list[sentence.Module], weights: bool = True)
     raw = read_config(model_folder)
     family = family_of(raw.get("model_type"))
     with _blaming(model_folder):
-        config = _with_defaults(raw) if family.names else SimpleNamespace(**raw)
+        config = with_defaults(raw) if family.names else SimpleNamespace(**raw)
         spec = family.translate(config)
         validate(spec)
         require(config, is_causal=spec.decoder is not None)
@@ -106,7 +106,7 @@ def _blaming(folder: Path) -> Iterator[None]:
         raise CheckpointError(f"The config in {folder} cannot be used: {cause}. Correct that setting.") from error
 
 
-def _with_defaults(raw: dict[str, Any]) -> Config:
+def with_defaults(raw: dict[str, Any]) -> Config:
     from transformers import CONFIG_MAPPING
 
     config = CONFIG_MAPPING[raw["model_type"]].from_dict(copy.deepcopy(raw))

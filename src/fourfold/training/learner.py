@@ -1,0 +1,171 @@
+"""The model as a function from examples to their loss."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fourfold.batch import Batch, Span
+from fourfold.engine.options import start_token
+from fourfold.families import Checkpoint
+from fourfold.model import KVCache, Transformer
+from fourfold.model.basic import Linear
+from fourfold.spec import Head, HeadName, ModelSpec
+from fourfold.training import losses
+from fourfold.training.dropout import Dropout, drop
+from fourfold.training.examples import Example, Ids
+from fourfold.training.kernels import Kernels
+from fourfold.training.lora import AdaptedLinear
+from fourfold.training.losses import Projection
+from fourfold.training.objectives.labels import NUMBER, ONE
+from fourfold.training.student import Student
+
+_HIDDEN: HeadName = "embedding"  # a head with no layers: it gives the state that the real one reads
+
+
+class Predictor(nn.Module):
+    """Runs a model up to its last projection. `spec` has one head."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, spec: ModelSpec, weights: Mapping[str, Tensor], dtype: torch.dtype
+    ) -> None:
+        super().__init__()
+        ((self.head_name, self.head),) = spec.heads.items()
+        hidden = Head(self.head.stack, (), self.head.pooling)
+        self.model = Transformer.unallocated(replace(spec, heads=spec.heads | {_HIDDEN: hidden}))
+        self.model.load_state_dict(weights, assign=True)
+        self.dtype, self.dropout = dtype, Dropout()
+        self.start = start_token(checkpoint) if spec.architecture == "encoder-decoder" else None
+        self.padding: int | None = None
+        self.rows: Ids | None = None  # each token's row, if the table holds only some
+
+    def project(self, examples: Sequence[Example]) -> Projection:
+        """A row for each target."""
+        spans = [self._span(example) for example in examples]
+        with Kernels(self.dtype, self.dropout.attention_weights * self.training, self.padding).running():
+            if self.start is not None:
+                sources = [self._rows(example.source) for example in examples]
+                self.model("source", Batch([Span(source, range(len(source))) for source in sources]), KVCache())
+            x = self.model(_HIDDEN, Batch(spans), KVCache())
+            if len(x) > sum(len(example.targets) for example in examples):
+                firsts = np.cumsum([0, *(len(span.read) for span in spans)])
+                scored = [
+                    np.add(e.scored, at - s.read.start) for e, s, at in zip(examples, spans, firsts, strict=False)
+                ]
+                x = x.index_select(0, torch.from_numpy(np.concatenate(scored)).to(x.device))
+            stack = getattr(self.model, self.head.stack)
+            own = stack.embedding.tokens if stack.embedding else None
+            table = self.model.tokens if own is None else own
+            layers: list[Any] = list(self.model.heads[self.head_name].children())
+            *lower, last = layers
+            for dense in lower:
+                x = dense(x, table)
+        x = drop(x, sum(self.dropout.head[-1:]) * self.training)
+        x = x if last.spec.scale == 1 else x * last.spec.scale
+        return Projection(x.to(self.dtype), (table if last.weight is None else last.weight).to(self.dtype), last.bias)
+
+    def _rows(self, tokens: Any) -> list[int]:
+        return (tokens if self.rows is None else self.rows[tokens]).tolist()
+
+    def _span(self, example: Example) -> Span:
+        tokens = example.tokens
+        if example.scored is not None:
+            read = range(int(example.scored[0]), int(example.scored[-1]) + 1)
+        else:
+            every = range(len(tokens))
+            read = (
+                every[:1]
+                if self.head.pooling == ("first",)
+                else every[-1:]
+                if self.head.pooling == ("last",)
+                else every
+            )
+        if example.source is None:
+            return Span(self._rows(tokens), read, segments=example.segments)
+        # A teacher may start its output with another token than its student does.
+        return Span(self._rows(np.array([self.start, *tokens[1:]])), read, source_length=len(example.source))
+
+
+def teacher_from(checkpoint: Checkpoint, head: HeadName, dtype: torch.dtype) -> Predictor:
+    spec = replace(checkpoint.spec, heads={head: checkpoint.spec.heads[head]})
+    weights, shapes = Transformer.pretrained(checkpoint).state_dict(), Transformer.unallocated(spec).shapes()
+    return Predictor(checkpoint, spec, {name: _frozen(weights[name], dtype) for name in shapes}, dtype).eval()
+
+
+def _frozen(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return weight.to(dtype if weight.ndim > 1 else torch.float32, copy=True)
+
+
+class Learner(Predictor):
+    """The weights that learn are float32 whatever `dtype` is.
+
+    If the head does not read the token table, and `vocabulary` lists every id in the data, only those rows are held.
+    The others would get no gradient, and tables do not decay, so the result is the same.
+    """
+
+    def __init__(
+        self,
+        student: Student,
+        dtype: torch.dtype,
+        dropout: Dropout,
+        problem: str = ONE,
+        rank: int | None = None,
+        vocabulary: Ids | None = None,
+        frozen_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        spec, weights = student.spec, student.weights()
+        if rank:
+            learning = {name for name in weights if name.startswith("heads.") and student.trains_head}
+        else:  # what a family computes, as Marian does its positions, it would not read back
+            learning = weights.keys() - student.family.computed.keys()
+        weights = {name: _frozen(w, torch.float32 if name in learning else frozen_dtype) for name, w in weights.items()}
+        whole = None
+        own_tables = any(stack.embedding and stack.embedding.vocabulary for stack in spec.stacks.values())
+        if vocabulary is not None and not rank and student.head != "tokens" and not own_tables:
+            whole = weights["tokens"], torch.from_numpy(vocabulary).long()
+            spec, weights["tokens"] = replace(spec, vocabulary=len(vocabulary)), whole[0][whole[1]]
+        super().__init__(student.checkpoint, spec, weights, dtype)
+        self.student, self.problem, self.rank, self.dropout, self._whole = student, problem, rank, dropout, whole
+        self.padding = student.padding
+        if whole and vocabulary is not None:
+            self.rows = np.full(len(whole[0]), -1, np.int32)
+            self.rows[vocabulary] = np.arange(len(vocabulary))
+            self.padding = int(self.rows[self.padding]) if self.padding in vocabulary else None
+        for name, parameter in self.model.named_parameters():
+            parameter.requires_grad_(name in learning)
+        for name, module in list(self.model.named_modules()) if rank else ():
+            if rank and isinstance(module, Linear):
+                self.model.set_submodule(name, AdaptedLinear(module, student.exporter.widths(name), rank, dtype))
+        dropout.attach(self.model, student.head)
+
+    def forward(
+        self, examples: Sequence[Example], taught: Projection | None = None, temperature: float = 1.0
+    ) -> tuple[Tensor, Tensor | None]:
+        """The loss summed over the targets; and in validation, where there are labels, how many are predicted."""
+        projection, right = self.project(examples), None
+        if taught is None:
+            targets = torch.from_numpy(np.concatenate([example.targets for example in examples])).to(
+                projection.x.device
+            )
+        elif self.problem != ONE:
+            targets = taught.logits() if self.problem == NUMBER else taught.logits().sigmoid()
+        if self.problem != ONE:
+            criterion = (losses.squared_error if self.problem == NUMBER else losses.binary_cross_entropy)(targets)
+        elif taught is not None:
+            criterion = losses.divergence(taught, temperature)
+        else:
+            criterion = losses.cross_entropy(targets.long())
+            if not self.training and self.head_name != "tokens":
+                right = (projection.logits().argmax(1) == targets).sum()
+        return losses.total_loss(projection, criterion), right
+
+    def with_whole_table(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self._whole is None:
+            return weights
+        table, held = self._whole
+        return weights | {"tokens": table.index_copy_(0, held, weights["tokens"])}

@@ -1,0 +1,95 @@
+"""Learning from text alone: the next token, masked tokens and corrupted spans."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import count, takewhile
+
+import numpy as np
+
+from fourfold.engine.options import start_token
+from fourfold.errors import TaskError
+from fourfold.tasks.windows import Frame
+from fourfold.training.examples import Dataset, Example, Ids, ids
+from fourfold.training.objectives.encoder import Encoder, following
+from fourfold.training.records import Table
+
+MASKED_SHARE = 0.15
+MEAN_SPAN = 3
+
+
+def next_tokens(table: Table, encoder: Encoder) -> Dataset:
+    """Windows overlap by a token, so that each is predicted once. None holds parts of two documents."""
+    before, examples = ids(encoder.frames.single.before), []
+    for document in _documents(table, encoder):
+        document = np.append(document, ids([encoder.end]))
+        for window in encoder.windows(len(document) - 1, encoder.window - len(before)):
+            tokens = np.concatenate([before, document[window.start : window.stop + 1]])
+            if scored := range(max(0, len(before) - (window.start == 0)), len(tokens) - 1):
+                examples.append(following(tokens, scored))
+    return Dataset(examples)
+
+
+def masked_tokens(table: Table, encoder: Encoder) -> Dataset:
+    mask, frame = encoder.special("mask"), encoder.frames.single
+    if mask is None:
+        raise TaskError(
+            f"{encoder.checkpoint.source} has no mask token, so it cannot learn masked tokens. Use another."
+        )
+    vocabulary = min(encoder.tokenizer.backend.get_vocab_size(), encoder.checkpoint.spec.vocabulary)
+    return Dataset(list(_windows(table, encoder, frame.size)), partial(_mask, frame, mask, vocabulary))
+
+
+def _mask(frame: Frame, mask: int, vocabulary: int, example: Example, generator: np.random.Generator) -> Example:
+    """BERT's recipe: of the chosen tokens, 80% become the mask, 10% a random token, and 10% stay."""
+    tokens, length = ids(frame.wrap(example.tokens.tolist())), len(example.tokens)
+    count = max(1, int(length * MASKED_SHARE + generator.random()))
+    scored = ids(np.sort(generator.choice(length, count, replace=False)) + len(frame.before))
+    targets, draws = tokens[scored], generator.random(count)
+    tokens[scored] = np.select([draws < 0.8, draws < 0.9], [mask, generator.integers(vocabulary, size=count)], targets)
+    return Example(tokens, targets, scored)
+
+
+def corrupted_spans(table: Table, encoder: Encoder) -> Dataset:
+    """T5's objective where the tokenizer has its sentinels. With a mask token instead, BART's: restore the text."""
+    found = (encoder.tokenizer.backend.token_to_id(f"<extra_id_{index}>") for index in count())
+    sentinels, mask = list(takewhile(lambda token: token is not None, found)), encoder.special("mask")
+    if not sentinels and mask is None:
+        raise TaskError(f"{encoder.checkpoint.source} has neither <extra_id_0> nor a mask token to mark a span with.")
+    frame, start, end = encoder.frames.single, start_token(encoder.checkpoint), encoder.end
+
+    def corrupt(example: Example, generator: np.random.Generator) -> Example:
+        text, source, target, done = example.tokens.tolist(), [], [], 0
+        for index, span in enumerate(_spans(len(text), len(sentinels) or len(text), generator)):
+            marker = sentinels[index] if sentinels else mask
+            source += [*text[done : span.start], marker]
+            target, done = [*target, marker, *text[span]], span.stop
+        target = [start, *(target if sentinels else frame.before + text), end]
+        return following(ids(target), range(len(target) - 1), ids(frame.wrap(source + text[done:])))
+
+    return Dataset(list(_windows(table, encoder, len(frame.before) + max(1, len(frame.after)))), corrupt)
+
+
+def _spans(length: int, most: int, generator: np.random.Generator) -> Iterator[slice]:
+    """Spans in order, none touching another."""
+    hidden = max(1, round(length * MASKED_SHARE))
+    spans = min(max(1, round(hidden / MEAN_SPAN)), most)
+    ends = [0, *np.sort(generator.choice(hidden - 1, spans - 1, replace=False) + 1), hidden]
+    kept_before = np.sort(generator.choice(length - hidden + 1, spans, replace=False))
+    return (slice(kept + ends[index], kept + ends[index + 1]) for index, kept in enumerate(kept_before))
+
+
+def _documents(table: Table, encoder: Encoder) -> list[Ids]:
+    texts = []
+    for record in table.records:
+        with record.blamed():
+            texts.append(record.text())
+    return encoder.encode(texts)
+
+
+def _windows(table: Table, encoder: Encoder, reserved: int) -> Iterator[Example]:
+    """Bare text, which its noise gives a frame and targets."""
+    for document in filter(len, _documents(table, encoder)):
+        for window in encoder.windows(len(document), encoder.window - reserved):
+            yield Example(document[window], document[:0])

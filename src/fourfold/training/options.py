@@ -1,0 +1,187 @@
+"""What a run may be told, checked. The names are those of `fourfold.train` and of the command's options."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from numbers import Real
+from os import PathLike
+from typing import Any, get_args
+
+from fourfold.engine.inputs import is_integer
+from fourfold.errors import InputError
+from fourfold.spec import Architecture
+from fourfold.tasks import arguments
+
+Folder = str | PathLike[str]
+
+OBJECTIVES = ("mlm", "next-token", "seq2seq", "classify", "tag", "distill")
+SIZES = {"tiny": (256, 4), "small": (512, 8), "base": (768, 12), "large": (1024, 24)}  # width and layers
+HEAD_DIM = 64
+
+# These change how a run is carried out, but not what it computes, so they may differ when it resumes.
+INCIDENTAL = ("device", "threads", "pass_tokens", "save_every", "overwrite")
+
+_FOR_NEW_MODELS = ("size", "width", "layers", "vocabulary", "tokenizer")
+_ONLY_FOR = {
+    "teacher": ("distill",),
+    "temperature": ("distill",),
+    "labels": ("classify", "tag"),
+    "pair_column": ("classify", "next-token", "seq2seq", "distill"),
+    "target_column": ("classify", "tag", "next-token", "seq2seq", "distill"),
+    "span_corruption": ("seq2seq", "distill"),
+    "prefix": ("seq2seq", "distill"),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """None leaves the choice to the run, which makes it from the model and the data."""
+
+    objective: str
+    # Where the model comes from
+    source: Folder | None = None
+    architecture: Architecture | None = None
+    size: str | None = None
+    width: int | None = None
+    layers: int | None = None
+    vocabulary: int | None = None
+    tokenizer: Folder | None = None
+    lora: int | None = None  # the rank
+    teacher: Folder | None = None
+    temperature: float | None = None
+    # How the data is read
+    column: str | None = None
+    pair_column: str | None = None
+    target_column: str | None = None
+    labels: Sequence[str] | None = None
+    prefix: str | None = None
+    span_corruption: bool = False
+    max_length: int | None = None
+    truncate: bool = False
+    format: str | None = None
+    encoding: str = "utf-8"
+    delimiter: str | None = None
+    header_line: int | None = None
+    no_quotes: bool = False
+    # How it learns
+    epochs: float | None = None
+    steps: int | None = None
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    warmup: float = 0.1
+    weight_decay: float = 0.01
+    clip: float = 1.0
+    dropout: float | None = None
+    seed: int = 0
+    precision: str | None = None
+    validate_every: int | None = None
+    # How it is carried out
+    device: str | None = None
+    threads: int | None = None
+    pass_tokens: int | None = None
+    save_every: int | None = None
+    overwrite: bool = False
+
+
+def checked(given: dict[str, Any]) -> Options:
+    names = [field.name for field in fields(Options)]
+    for name in given.keys() - names:
+        close = difflib.get_close_matches(name, names, 1)
+        fix = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(names)}."
+        raise InputError(f"{name} is not an option of training. {fix}")
+    arguments.choice("objective", given.get("objective"), OBJECTIVES)
+    given = {name: _CHECKS.get(name, _as_given)(name, value) for name, value in given.items() if value is not None}
+    options = Options(**given)
+    if (options.source is None) == (options.architecture is None):
+        raise InputError(
+            "Give either a model to start from (--from, or source in Python) or the architecture of a new one "
+            f"({', '.join(get_args(Architecture))})."
+        )
+    for name in _FOR_NEW_MODELS if options.source else ("lora",):
+        if name in given:
+            wanted = "a new model, made with architecture" if options.source else "a model that is already trained"
+            raise InputError(f"{name} is for {wanted}. Leave it out.")
+    for name, objectives in _ONLY_FOR.items():
+        if given.get(name) and options.objective not in objectives:
+            raise InputError(f"{name} is for {' or '.join(objectives)}, not for {options.objective}. Leave it out.")
+    for pair in (("epochs", "steps"), ("tokenizer", "vocabulary"), ("teacher", "vocabulary")):
+        if given.keys() >= set(pair):
+            raise InputError(f"{pair[0]} settles {pair[1]} too. Give only one of them.")
+    if options.objective == "distill" and options.teacher is None:
+        raise InputError("distill needs a teacher: a Hugging Face name or a folder.")
+    return options
+
+
+Check = Callable[[str, Any], Any]
+
+
+def _as_given(name: str, value: Any) -> Any:
+    """For what is checked where it is used."""
+    return value
+
+
+def _number(bounds: str, within: Callable[[Any], bool]) -> Check:
+    def check(name: str, value: Any) -> float:
+        if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value) or not within(value):
+            raise InputError(f"{name} must be a number {bounds}, not {value!r}.")
+        return float(value)
+
+    return check
+
+
+def _whole(least: int, most: int, multiple: int = 1) -> Check:
+    def check(name: str, value: Any) -> int:
+        if not is_integer(value) or not least <= value <= most or value % multiple:
+            kind = f"a multiple of {multiple}" if multiple > 1 else "a whole number"
+            raise InputError(f"{name} must be {kind} from {least:,} to {most:,}, not {value!r}.")
+        return int(value)
+
+    return check
+
+
+def _one_of(*allowed: str) -> Check:
+    return lambda name, value: arguments.choice(name, value, allowed)
+
+
+def _labels(name: str, value: Any) -> list[str]:
+    names, single = arguments.strings(value, "Each label")
+    if single or len(set(names)) < max(2, len(names)):
+        raise InputError(f"labels must be a list of two or more different names, not {value!r}.")
+    return names
+
+
+def _encoding(name: str, value: Any) -> str:
+    try:
+        "a".encode(value)
+    except (LookupError, TypeError):
+        raise InputError(f"encoding must name a text encoding, such as cp1252, not {value!r}.") from None
+    return value
+
+
+_CHECKS: dict[str, Check] = {
+    "architecture": _one_of(*get_args(Architecture)),
+    "size": _one_of(*SIZES),
+    "precision": _one_of("float32", "bfloat16"),
+    "format": _one_of("text", "document", "csv", "tsv", "jsonl", "parquet"),
+    "width": _whole(HEAD_DIM, 2**14, HEAD_DIM),
+    "layers": _whole(2, 256),
+    "vocabulary": _whole(384, 2**20),
+    "lora": _whole(1, 1024),
+    "max_length": _whole(8, 2**20),
+    "seed": _whole(0, 2**63 - 1),
+    "threads": _whole(1, 1024),
+    "labels": _labels,
+    "encoding": _encoding,
+    **dict.fromkeys(("steps", "batch_size", "pass_tokens", "save_every", "validate_every"), arguments.count),
+    "header_line": arguments.count,
+    **dict.fromkeys(("epochs", "learning_rate", "temperature", "clip"), _number("above 0", lambda value: value > 0)),
+    **dict.fromkeys(("warmup", "weight_decay", "dropout"), _number("from 0 to below 1", lambda value: 0 <= value < 1)),
+    **dict.fromkeys(("span_corruption", "truncate", "no_quotes", "overwrite"), arguments.flag),
+    **dict.fromkeys(
+        ("column", "pair_column", "target_column", "prefix", "delimiter"),
+        lambda name, value: arguments.string(value, name),
+    ),
+}

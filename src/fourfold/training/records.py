@@ -1,0 +1,144 @@
+"""The user's data as rows, and which of their columns plays which part."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fourfold.errors import InputError
+from fourfold.files.readers import TEXT_COLUMN, InputFile
+from fourfold.files.rows import Row, find_column, listed
+from fourfold.tasks.arguments import describe, string
+from fourfold.training.options import Folder, Options
+
+Data = Folder | Iterable[Folder | Mapping[str, Any]]
+
+_TEXT = ("text", "content", "sentence", "document", TEXT_COLUMN)
+_PROMPT = ("prompt", "instruction", "question")
+_ANSWER = ("completion", "response", "output", "answer", "target")
+
+# By objective: the usual names of the input, of a second text that goes with it, and of the target.
+_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
+    "mlm": (_TEXT, (), ()),
+    "next-token": (("messages", *_PROMPT, *_TEXT, "source"), ("context", "input"), _ANSWER),
+    "seq2seq": ((*_PROMPT, *_TEXT, "article", "source"), ("context", "input"), (*_ANSWER, "summary", "summaries")),
+    "classify": (
+        (*_TEXT, "sentence1", "text1", "premise", "query", "question"),
+        ("text_pair", "sentence2", "text2", "hypothesis", "passage"),
+        ("label", "labels", "class", "category", "target", "score"),
+    ),
+    "tag": (("tokens", "words", *_TEXT), (), ("tags", "ner_tags", "labels")),
+}
+_FLAGS = ("--column", "--pair-column", "--target-column")
+
+
+@dataclass(frozen=True)
+class Record:
+    place: str
+    input: Any
+    pair: Any = None
+    target: Any = None
+
+    def text(self, part: str = "input") -> str:
+        value = getattr(self, part)
+        if isinstance(value, str) and value.strip():
+            return string(value)
+        if value is None or isinstance(value, str):
+            raise InputError(f"The {part} is empty. Fill it in, or remove the row.")
+        raise InputError(f"The {part} is {describe(value)}, which is not text. Store it as a string.")
+
+    def prompt(self) -> str:
+        """The input, followed by its context if it has one."""
+        return f"{self.text()}\n\n{self.text('pair')}" if self.pair and str(self.pair).strip() else self.text()
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"{self.place}: {error.reason}") from None
+
+
+@dataclass(frozen=True)
+class Table:
+    records: list[Record]
+    columns: list[str]  # all that the first row has
+    has_pairs: bool
+    has_targets: bool
+    expects_answers: bool  # its input is named as a prompt is
+
+    def require_targets(self, what: str, otherwise: str = "") -> None:
+        if not self.has_targets:
+            raise InputError(
+                f"{self.records[0].place}: No column holds {what}. This row has {listed(self.columns)}. "
+                f"Name one with --target-column{otherwise}."
+            )
+
+    def texts(self) -> Iterator[str]:
+        """All the text that a tokenizer for this data should learn from."""
+        for record in self.records:
+            for value in (record.input, record.pair, record.target):
+                items = [value] if isinstance(value, str) else value if isinstance(value, list) else []
+                parts = [item.get("content") if isinstance(item, Mapping) else item for item in items]
+                with record.blamed():
+                    yield string(" ".join(part for part in parts if isinstance(part, str)))
+
+
+def read_table(data: Data, objective: str, options: Options, name: str = "data") -> Table:
+    """The first row settles which columns are used, so that no later one is read from another by chance."""
+    asked = options.column, options.pair_column, options.target_column
+    names = [(given,) if given else usual for given, usual in zip(asked, _NAMES[objective], strict=True)]
+    records: list[Record] = []
+    chosen: list[str | None] = []
+    for row in _rows(data, name, options, names[0], by_line=objective in ("classify", "tag")):
+        if row.problem:
+            raise InputError(f"{row.place}: {row.problem}")
+        if not records:
+            columns = list(row.columns)
+            chosen = _choose(row, names, asked)
+        for column in (chosen[0], chosen[2]):
+            if column is not None and column not in row.columns:
+                raise InputError(f"{row.place}: There is no column {column!r}, as the first row has. Add it.")
+        records.append(Record(row.place, *(None if column is None else row.columns.get(column) for column in chosen)))
+    if not records:
+        raise InputError(f"The {name} has no rows. Give a file with at least one example.")
+    prompts = str(chosen[0]).strip().casefold() in _PROMPT
+    return Table(records, columns, chosen[1] is not None, chosen[2] is not None, prompts)
+
+
+def _choose(row: Row, names: list[tuple[str, ...]], asked: Sequence[str | None]) -> list[str | None]:
+    chosen: list[str | None] = []
+    reserved = [find_column([given], row.columns) for given in asked if given]
+    for flag, wanted, given in zip(_FLAGS, names, asked, strict=True):
+        free = [column for column in row.columns if given or column not in (*chosen, *reserved)]
+        column = find_column(wanted, free)
+        if column is None and not given and not chosen and len(free) == 1:
+            column = free[0]
+        if column is None and (given or not chosen):
+            raise InputError(
+                f"{row.place}: There is no column {given or 'text'!r}. This row has {listed(row.columns) or 'none'}. "
+                f"Name one with {flag}."
+            )
+        chosen.append(column)
+    return chosen
+
+
+def _rows(data: Data, name: str, options: Options, wanted: Sequence[str], by_line: bool) -> Iterator[Row]:
+    if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable | os.PathLike):
+        raise InputError(f"{name} must be a file, a list of files or a list of dicts, not {describe(data)}.")
+    for index, item in enumerate([data] if isinstance(data, str | os.PathLike) else data):
+        if isinstance(item, Mapping):
+            yield Row(f"Row {index} of the {name}", {str(key): value for key, value in item.items()})
+        elif isinstance(item, str | os.PathLike) and os.path.exists(path := os.path.expanduser(item)):
+            reading = options.format, options.encoding, options.delimiter, options.header_line, options.no_quotes
+            file = InputFile(Path(path), *reading)
+            if file.kind == "text" and not options.format and not by_line:  # prose runs on across its lines
+                file = replace(file, format="document")
+            yield from file.rows([wanted])
+        else:
+            fix = 'Check the name. Text itself goes in a dict, such as {"text": "Hello"}.'
+            raise InputError(f"The {name} names {describe(item)}, which is not a file. {fix}")
