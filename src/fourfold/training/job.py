@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from fourfold.training.examples import Dataset, Ids
 from fourfold.training.objectives import answers, labelling, text
 from fourfold.training.objectives.encoder import WINDOW, Encoder
 from fourfold.training.objectives.labels import Labels, find_labels, labels_of
-from fourfold.training.options import INCIDENTAL, Options
+from fourfold.training.options import Options
 from fourfold.training.records import Data, Table, read_table
 from fourfold.training.student import Student
 
@@ -33,6 +33,11 @@ _HEADS: dict[str, HeadName] = {"classify": "classes", "tag": "tags"}
 _NEW_CONTEXT = 1024  # for a new model whose examples are not cut to a length
 _STEP_TOKENS = 2048
 _VALIDATIONS = 10
+# The other options act through the examples or the schedule, or change only how a run is carried out.
+_DECIDING = (
+    *("objective", "architecture", "size", "width", "layers", "lora", "temperature"),
+    *("warmup", "weight_decay", "clip", "dropout", "seed", "precision"),
+)
 
 
 @dataclass(frozen=True)
@@ -55,12 +60,13 @@ class Job:
 
     def identity(self) -> dict[str, Any]:
         """What decides the result. Models and data count by their content, wherever they lie."""
-        settings = {name: value for name, value in asdict(self.options).items() if name not in INCIDENTAL}
-        settings |= {name: getattr(self, name) for name in ("batch_size", "steps", "learning_rate", "validate_every")}
-        models = {"source": self.options.source and self.student.checkpoint, "teacher": self.teacher, "tokenizer": None}
-        settings |= {name: list(model.weight_digests.values()) if model else None for name, model in models.items()}
+        settings = {name: getattr(self.options, name) for name in _DECIDING}
+        settings |= {name: getattr(self, name) for name in ("batch_size", "steps", "learning_rate")}
+        models = {"source": self.options.source and self.student.checkpoint, "teacher": self.teacher}
+        settings |= {name: list(model.weight_digests.values()) for name, model in models.items() if model}
         settings |= {"data": self.training.digest(), "validation": self.validation.digest()}
-        return settings | {"labels": self.labels and self.labels.names}
+        settings["labels"] = self.labels and self.labels.names
+        return {name: value for name, value in settings.items() if value is not None}
 
 
 def prepare(data: Data, validation: Data | bool | None, options: Options, workspace: Path) -> Job:

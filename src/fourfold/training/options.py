@@ -21,9 +21,6 @@ OBJECTIVES = ("mlm", "next-token", "seq2seq", "classify", "tag", "distill")
 SIZES = {"tiny": (256, 4), "small": (512, 8), "base": (768, 12), "large": (1024, 24)}  # width and layers
 HEAD_DIM = 64
 
-# These change how a run is carried out, but not what it computes, so they may differ when it resumes.
-INCIDENTAL = ("device", "threads", "pass_tokens", "save_every", "overwrite")
-
 _FOR_NEW_MODELS = ("size", "width", "layers", "vocabulary", "tokenizer")
 _ONLY_FOR = {
     "teacher": ("distill",),
