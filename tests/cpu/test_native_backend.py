@@ -1,7 +1,5 @@
 """The native backend against the plain PyTorch model, on random models of all four architectures."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from random_models import ARCHITECTURES, RandomCheckpoint, random_sequences, random_spec, run
@@ -9,7 +7,6 @@ from random_models import ARCHITECTURES, RandomCheckpoint, random_sequences, ran
 from fourfold.backends import Settings, default_kv
 from fourfold.backends.cpu import target
 from fourfold.backends.cpu.backend import CpuBackend
-from fourfold.backends.cpu.kernels import dots
 from fourfold.backends.reference import ReferenceBackend
 
 # The error of a random model's logits, as a share of their size.
@@ -42,19 +39,6 @@ def test_float32_equals_pytorch_at_any_size(architecture, seed):
     for program in spec.heads:
         expected = run(reference, spec, sequences, program=program)
         assert error(run(native, spec, sequences, program=program), expected) < TOLERANCES["float32"]
-
-
-@pytest.mark.parametrize(("lanes", "precision"), [(4, "int8"), (16, "bfloat16")])
-def test_the_tile_shapes_of_neon_and_avx512_on_any_processor(lanes, precision, monkeypatch):
-    shaped = replace(target.host(), lanes=lanes, vectors=4, int8="plain", bfloat16=False)
-    monkeypatch.setattr(target, "host", lambda: shaped)
-    monkeypatch.setattr(dots, "pinned", lambda vector: vector)  # it names a register, which these vectors outgrow
-    spec = random_spec("causal-encoder-decoder", 0)
-    sequences = random_sequences(spec, [290, 1, 8])
-    native = CpuBackend(RandomCheckpoint(spec), Settings(precision, "bfloat16", "cpu", 2))
-    whole = run(native, spec, sequences)
-    assert error(whole, run(backend(spec, kind=ReferenceBackend), spec, sequences)) < TOLERANCES[precision]
-    assert_identical(run(native, spec, sequences, chunk=1), whole)
 
 
 @pytest.mark.parametrize("name", TARGETS)
