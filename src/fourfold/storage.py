@@ -7,7 +7,7 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -20,6 +20,9 @@ from fourfold.errors import Error
 LIMIT_BYTES = 40 * 2**30
 _ABANDONED_SECONDS = 24 * 3600  # a partial file this old belongs to a process that was killed
 _SETTLED_SECONDS = 0.05  # longer than the kernel's clock tick: a later write cannot keep the timestamp
+
+_STARTED, _PROCESS = time.time(), os.urandom(8).hex()
+_digested: set[Path] = set()
 
 log = logging.getLogger("fourfold")
 
@@ -38,7 +41,14 @@ def code_digest(*parts: str) -> str:
     """A digest of this package's source files and subpackages with those names."""
     paths = [Path(__file__).parent / part for part in parts]
     files = [file for path in paths for file in (sorted(path.rglob("*.py")) if path.is_dir() else [path])]
-    return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
+    found = xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
+    _digested.update(files)
+    return found + _upgrade_mark(files)
+
+
+def _upgrade_mark(sources: Iterable[Path]) -> str:
+    """Empty, unless the package has changed under this process, whose entries then match neither version."""
+    return _PROCESS if any(not each.exists() or each.stat().st_ctime > _STARTED for each in sources) else ""
 
 
 def file_digest(path: Path) -> str:
@@ -106,6 +116,7 @@ def _create(kind: str, key: str, write: Callable[[BinaryIO], object]) -> Path:
     try:
         with partial.open("wb") as file:
             write(file)
+        key += _upgrade_mark(list(_digested))
         (parent / key).mkdir(exist_ok=True)
         path = partial.replace(parent / key / _read_digest(partial))
     except OSError as error:

@@ -1,8 +1,6 @@
-"""AVX-512's kernels on a processor that may lack it, with each instruction spelled out as Intel's manual defines it."""
+"""AVX-512's kernels on a processor that may lack it, with each instruction made of AVX2's."""
 
 from dataclasses import replace
-from functools import reduce
-from operator import add
 
 import pytest
 from llvmlite import ir
@@ -13,34 +11,41 @@ from fourfold.backends import Settings
 from fourfold.backends.cpu import target
 from fourfold.backends.cpu.backend import CpuBackend
 from fourfold.backends.cpu.kernels import dots
-from fourfold.backends.cpu.kernels.functions import bfloat16_bits, widen_bfloat16
-from fourfold.backends.cpu.language import I8, I16, I32, Value, call, current
+from fourfold.backends.cpu.kernels.functions import bfloat16_bits
+from fourfold.backends.cpu.language import F32, I8, I16, I32, Value, call, constant, current
 from fourfold.backends.reference import ReferenceBackend
 
 
-def grouped(total, products):
-    size = products.lanes // total.lanes
-    return reduce(add, (products.shuffle(range(first, products.lanes, size)) for first in range(size)), total)
+def by_halves(name, element, *operands):
+    """An AVX2 instruction on each half of 512-bit vectors."""
+    size = operands[0].lanes // 2
+    parts = ([each.shuffle(range(start, start + size)) for each in operands] for start in (0, size))
+    low, high = (call(f"llvm.x86.avx2.{name}", ir.VectorType(element, 256 // element.width), *part) for part in parts)
+    return low.shuffle(range(2 * low.lanes), high)
 
 
-def halves(pairs):
-    return widen_bfloat16(Value(current.builder.bitcast(pairs.raw, ir.VectorType(I16, 32))))
+def words(total, a, b):
+    return total + by_halves("pmadd.wd", I32, a.view(I16), b.view(I16))
 
 
-def shuffled(table, codes):
-    def half(start):
-        parts = (each.shuffle(range(start, start + 32)) for each in (table, codes))
-        return call("llvm.x86.avx2.pshuf.b", ir.VectorType(I8, 32), *parts)
+def octets(total, unsigned, signed):
+    for bits in (127, -128):  # apart, neither can saturate
+        pairs = by_halves("pmadd.ub.sw", I16, unsigned.view(I8) & bits, signed.view(I8))
+        total = words(total, pairs, constant(I16, [1] * 32))
+    return total
 
-    return half(0).shuffle(range(64), half(32))
+
+def bfloat16_pairs(total, *pairs):
+    a, b = (Value(current.builder.bitcast(each.raw, ir.VectorType(I32, 16))) for each in pairs)
+    return total + (a & -65536).view(F32) * (b & -65536).view(F32) + (a << 16).view(F32) * (b << 16).view(F32)
 
 
 INSTRUCTIONS = {
-    "vpdpbusd": lambda total, a, b: grouped(total, a.view(I8).to(I32, signed=False) * b.view(I8).to(I32)),
-    "vpdpwssd": lambda total, a, b: grouped(total, a.view(I16).to(I32) * b.view(I16).to(I32)),
-    "dpbf16ps": lambda total, a, b: grouped(total, halves(a) * halves(b)),
+    "vpdpbusd": octets,
+    "vpdpwssd": words,
+    "dpbf16ps": bfloat16_pairs,
     "cvtneps2bf16": lambda x: bfloat16_bits(x).to(I16),
-    "pshuf": shuffled,
+    "pshuf": lambda table, codes: by_halves("pshuf.b", I8, table, codes),
 }
 
 

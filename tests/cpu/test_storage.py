@@ -81,3 +81,12 @@ def test_the_least_recently_used_entry_is_evicted(monkeypatch):
     entry("a")
     newest = entry("c")
     assert (used.exists(), unused.exists(), newest.exists()) == (True, False, True)
+
+
+def test_a_process_that_outlives_an_upgrade_shares_no_entries(monkeypatch):
+    current = storage.code_digest.__wrapped__("spec.py")
+    with monkeypatch.context() as upgraded:
+        upgraded.setattr(storage, "_STARTED", 0)
+        assert storage.code_digest.__wrapped__("spec.py") != current
+        entry(content=b"made by old code")
+    assert entry(content=b"made by new code").read_bytes() == b"made by new code"
