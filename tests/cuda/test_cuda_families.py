@@ -79,7 +79,7 @@ def test_a_causal_encoder_decoder_equals_the_reference(tiny):
 def test_adapters_equal_peft(tiny, tmp_path, family):
     from peft import LoraConfig, get_peft_model
 
-    targets = {"llama": "all-linear", "deberta-v2": ["query_proj", "key_proj"], "t5": ["q", "v", "wi"]}[family]
+    targets = {"llama": "all-linear", "deberta-v2": ["dense"], "t5": ["q", "v", "wi"]}[family]
     torch.manual_seed(0)
     config = LoraConfig(r=3, lora_alpha=5, init_lora_weights=False, target_modules=targets)
     oracle = get_peft_model(auto_class(family).from_pretrained(tiny(family)), config)

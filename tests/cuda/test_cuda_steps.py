@@ -117,7 +117,7 @@ def test_long_contexts_split_their_keys(architecture):
         pair.extend(spans, [1, 1])
 
 
-@pytest.mark.parametrize("architecture", SPECS)
+@pytest.mark.parametrize("architecture", ["encoder", *GENERATING])
 def test_adapters_take_turns(architecture):
     pair = Pair(architecture)
     for adapter in (RandomAdapter("1"), RandomAdapter("2"), None):

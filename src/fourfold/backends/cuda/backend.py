@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from fourfold.backends.base import Settings
 from fourfold.backends.capture import capture
+from fourfold.backends.cpu.reductions import CpuReductions
+from fourfold.backends.cpu.target import host
 from fourfold.backends.cuda.device import Device
 from fourfold.backends.cuda.kernels.cache import copy_page, describe_pools
 from fourfold.backends.cuda.program import Program
@@ -44,22 +47,23 @@ class CudaBackend:
         self._pools: Tensor | None = None
         self._reserved = 0
         self._weights: dict[tuple[str, int], Any] = {}
+        self._outline = Transformer.unallocated(spec)  # adapters are captured on its shapes
         self._adapted: dict[str, dict[str, Program]] = {}  # by fingerprint
 
         smaller = "Use a smaller precision, such as 'int8' or 'int4', or device='cpu'."
         with self.device.working(f"for {checkpoint.source} in {settings.precision}", smaller):
             model = Transformer.pretrained(checkpoint)
             self._programs = {name: self._bind(*capture(model, name)) for name in spec.programs}
-        # Adapters are captured on the model's shapes, and on the few weights from which others are worked out.
-        folded = " ".join(name for name, _ in self._weights if "(" in name)
-        self._outline = Transformer.unallocated(spec)
-        kept = {name: tensor.cpu() for name, tensor in model.state_dict().items() if name in folded}
-        self._outline.load_state_dict(kept, strict=False, assign=True)
-        del model
+            del model
         values = sum(keys.heads * (keys.key_dim + keys.value_dim) for keys in caches.values())
         self.page_bytes = max(1, PAGE_TOKENS * values * kv.itemsize)
         self.page_limit = int(self.device.free_bytes() * _CACHE_SHARE) // self.page_bytes
         log.info("The first steps on a new model compile its GPU kernels, which are then kept on disk.")
+
+    @cached_property
+    def reductions(self) -> CpuReductions:
+        """Beam search ranks its candidates on the host, where these take a fraction of NumPy's time."""
+        return CpuReductions(host())
 
     def run(self, program: str, batch: Batch, adapter: Adapter | None = None) -> NDArray[np.float32]:
         shape, tables, read = tabulate(batch)
@@ -108,8 +112,7 @@ class CudaBackend:
             """Tables and operands of products take the model's precision. Norms and score biases stay float32."""
             name, multiplied = weight.name, (op, argument) == ("linear", "weight")
             if ".adapter." in name:  # never quantised, and freed with its program
-                own = self._moved(tensors[name], self.dtype if multiplied else torch.float32)
-                return Matrix(own, weight.shape[1]) if multiplied else own
+                return Matrix(self._moved(tensors[name], self.dtype), weight.shape[1])
             bits = bits_of(name, self._precision) if multiplied else 0
             if (name, bits) not in self._weights:
                 narrow = multiplied or (op, argument) in (("linear", "bias"), ("lookup", "table"))

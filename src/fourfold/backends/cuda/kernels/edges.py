@@ -9,13 +9,11 @@ from torch import Tensor
 
 from fourfold.backends.cuda.launch import await_inputs, blocks, launch, program
 
-FINISH = 1024, 4, 4
-
 
 def finish_products(products: Tensor, out: Tensor, edges: tuple[Any, ...]) -> Tensor:
     """`products` has the rows of each split in turn."""
     rows, width = out.shape
-    block, together, warps = FINISH if rows > 64 else (512, 1, 4)
+    block, together, warps = (1024, 4, 4) if rows > 64 else (512, 1, 4)
     grid = blocks(rows, together), blocks(width, block)
     launch(_finish_rows, grid, products, *edges, len(products) // rows, together, block, num_warps=warps)
     return out
