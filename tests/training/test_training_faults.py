@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 
 import fourfold
 from fourfold.cli import main
-from fourfold.training import folder
+from fourfold.training import disk, folder
 from fourfold.training.optimizer import AdamW
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -153,7 +153,7 @@ def test_nothing_is_replaced_unasked_or_before_there_is_something_new(masked, ti
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(fourfold.TrainingError, match="No space left"):
-        patch.setattr(folder, "save_file", full)
+        patch.setattr(disk, "save_file", full)
         masked(out, overwrite=True)
     assert contents(out) == before
     (out / "notes.txt").write_text("mine")

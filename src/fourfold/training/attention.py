@@ -100,7 +100,8 @@ class Layout:
         queries = self._padded(q, self._query_rows, [bucket.queries for bucket in self.buckets])
         keys, values = (self._padded(x, self._key_rows, [bucket.keys for bucket in self.buckets]) for x in (k, v))
         outputs = []
-        for bucket, *inputs in zip(self.buckets, queries, keys, values, strict=True):
+        for bucket, q_part, k_part, v_part in zip(self.buckets, queries, keys, values, strict=True):
+            inputs = q_part, k_part, v_part
             if not needs_scores(q.device, dropout, bias, partial):
                 output = _fused(bucket, *inputs, scale, dropout)
             elif bucket.keys > _KEPT_KEYS and torch.is_grad_enabled():

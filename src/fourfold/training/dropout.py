@@ -52,6 +52,11 @@ class Dropout:
             _before(dense, rate)
 
 
+def uniform(rate: float, head: HeadName) -> Dropout:
+    """What a rate that the user gives means."""
+    return replace(Dropout.residual(rate), head=() if head == "tokens" else (rate,))
+
+
 def stated(config: Config, head: HeadName) -> Dropout:
     """What transformers applies when it trains this model with this head."""
 

@@ -19,15 +19,14 @@ from typing import Any
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from fourfold.errors import CheckpointError, InputError, TrainingError
+from fourfold.errors import CheckpointError, InputError
 from fourfold.families import files
 from fourfold.families.weights import listed
+from fourfold.training.disk import Files, sync, write, writing
 from fourfold.training.history import History, Validation
 from fourfold.training.plot import loss_plot
-from fourfold.training.student import Files
 
 FORMAT_VERSION = 1
 RECORD, STATE, PLOT = "training.json", "training_state.safetensors", "loss.svg"
@@ -56,7 +55,7 @@ class RunFolder:
 
     def claim(self, stack: ExitStack, overwrite: bool) -> Found:
         """Hold the folder until `stack` closes. What `overwrite` replaces stays until there is something new."""
-        with self._writing():
+        with writing(self.path):
             if not self.path.exists():
                 self.path.mkdir(parents=True, exist_ok=True)
                 stack.callback(self._remove_if_empty)
@@ -105,16 +104,16 @@ class RunFolder:
         moves = [(item, name) for name, item in content.items()]
         if state is None:
             moves.append((self._record(history, finished=True), RECORD))
-        with self._writing(), self._staging() as stage:
+        with writing(self.path), self._staging() as stage:
             for index, (item, name) in enumerate(moves):
-                _write(stage / str(index), item, _state_notes(item, history) if name == STATE else {"format": "pt"})
+                write(stage / str(index), item, _state_notes(item, history) if name == STATE else None)
             for path in files.present(self.path, _OURS) if self._replacing else ():
                 path.unlink()
             self._replacing = False
             for index, (_, name) in enumerate(moves):
                 (self.path / name).parent.mkdir(exist_ok=True)
                 os.replace(stage / str(index), self.path / name)
-            _sync(self.path)
+            sync(self.path)
             if state is None:
                 (self.path / STATE).unlink(missing_ok=True)
 
@@ -134,33 +133,6 @@ class RunFolder:
             yield stage
         finally:
             shutil.rmtree(stage, ignore_errors=True)
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, SafetensorError) as error:
-            raise TrainingError(
-                f"Cannot write to {self.path}: {getattr(error, 'strerror', None) or error}. "
-                "Free some space or choose a folder that can be written, and run again."
-            ) from error
-
-
-def _write(path: Path, content: bytes | dict[str, Tensor], notes: dict[str, str]) -> None:
-    if isinstance(content, bytes):
-        path.write_bytes(content)
-    else:
-        save_file(content, path, notes)
-        path.chmod(path.parent.stat().st_mode & 0o666)  # as the umask has it; safetensors makes its files private
-    _sync(path)
-
-
-def _sync(path: Path) -> None:
-    handle = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    finally:
-        os.close(handle)
 
 
 def _state_notes(tensors: Any, history: History) -> dict[str, str]:

@@ -108,7 +108,7 @@ class Rotate(Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _turned(gradient, *context.saved_tensors, -1), None
+        return _turned(gradient, context.saved_tensors[0], -1), None
 
 
 def _turned(x: Tensor, rotation: Tensor, direction: int) -> Tensor:

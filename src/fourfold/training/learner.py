@@ -17,13 +17,13 @@ from fourfold.model import KVCache, Transformer
 from fourfold.model.basic import Linear
 from fourfold.spec import Head, HeadName, ModelSpec
 from fourfold.training import losses
-from fourfold.training.dropout import Dropout, drop
+from fourfold.training.dropout import Dropout, drop, stated, uniform
 from fourfold.training.examples import Example, Ids
+from fourfold.training.job import Job
 from fourfold.training.kernels import Kernels
 from fourfold.training.lora import AdaptedLinear
 from fourfold.training.losses import Projection
 from fourfold.training.objectives.labels import NUMBER, ONE
-from fourfold.training.student import Student
 
 _HIDDEN: HeadName = "embedding"  # a head with no layers: it gives the state that the real one reads
 
@@ -53,11 +53,7 @@ class Predictor(nn.Module):
                 self.model("source", Batch([Span(source, range(len(source))) for source in sources]), KVCache())
             x = self.model(_HIDDEN, Batch(spans), KVCache())
             if len(x) > sum(len(example.targets) for example in examples):
-                firsts = np.cumsum([0, *(len(span.read) for span in spans)])
-                scored = [
-                    np.add(e.scored, at - s.read.start) for e, s, at in zip(examples, spans, firsts, strict=False)
-                ]
-                x = x.index_select(0, torch.from_numpy(np.concatenate(scored)).to(x.device))
+                x = x.index_select(0, torch.from_numpy(_scored_rows(examples, spans)).to(x.device))
             stack = getattr(self.model, self.head.stack)
             own = stack.embedding.tokens if stack.embedding else None
             table = self.model.tokens if own is None else own
@@ -91,57 +87,60 @@ class Predictor(nn.Module):
         return Span(self._rows(np.array([self.start, *tokens[1:]])), read, source_length=len(example.source))
 
 
+def _scored_rows(examples: Sequence[Example], spans: Sequence[Span]) -> np.ndarray:
+    """Among the rows that are read, those that have a target."""
+    firsts = np.cumsum([0, *(len(span.read) for span in spans)])
+    places = zip(examples, spans, firsts, strict=False)
+    return np.concatenate([np.asarray(example.scored) + (first - span.read.start) for example, span, first in places])
+
+
 def teacher_from(checkpoint: Checkpoint, head: HeadName, dtype: torch.dtype) -> Predictor:
     spec = replace(checkpoint.spec, heads={head: checkpoint.spec.heads[head]})
     weights, shapes = Transformer.pretrained(checkpoint).state_dict(), Transformer.unallocated(spec).shapes()
-    return Predictor(checkpoint, spec, {name: _frozen(weights[name], dtype) for name in shapes}, dtype).eval()
+    return Predictor(checkpoint, spec, {name: _copied(weights[name], dtype) for name in shapes}, dtype).eval()
 
 
-def _frozen(weight: Tensor, dtype: torch.dtype) -> Tensor:
+def _copied(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Out of the checkpoint's mapped file. Norms and biases stay float32."""
     return weight.to(dtype if weight.ndim > 1 else torch.float32, copy=True)
 
 
 class Learner(Predictor):
     """The weights that learn are float32 whatever `dtype` is.
 
-    If the head does not read the token table, and `vocabulary` lists every id in the data, only those rows are held.
-    The others would get no gradient, and tables do not decay, so the result is the same.
+    If the head does not read the token table, only the rows of the data's tokens are held. The others would get no
+    gradient, and tables do not decay, so the result is the same.
     """
 
-    def __init__(
-        self,
-        student: Student,
-        dtype: torch.dtype,
-        dropout: Dropout,
-        problem: str = ONE,
-        rank: int | None = None,
-        vocabulary: Ids | None = None,
-        frozen_dtype: torch.dtype = torch.float32,
-    ) -> None:
+    def __init__(self, job: Job, dtype: torch.dtype, sharded: bool = False) -> None:
+        student, rank = job.student, job.options.lora
         spec, weights = student.spec, student.weights()
         if rank:
             learning = {name for name in weights if name.startswith("heads.") and student.trains_head}
         else:  # what a family computes, as Marian does its positions, it would not read back
             learning = weights.keys() - student.family.computed.keys()
-        weights = {name: _frozen(w, torch.float32 if name in learning else frozen_dtype) for name, w in weights.items()}
+        # Frozen weights are rounded once, unless they will be saved, or gathered by FSDP with others that are not.
+        frozen = dtype if rank and student.takes_adapter and not sharded else torch.float32
+        weights = {name: _copied(w, torch.float32 if name in learning else frozen) for name, w in weights.items()}
         whole = None
         own_tables = any(stack.embedding and stack.embedding.vocabulary for stack in spec.stacks.values())
-        if vocabulary is not None and not rank and student.head != "tokens" and not own_tables:
-            whole = weights["tokens"], torch.from_numpy(vocabulary).long()
-            spec, weights["tokens"] = replace(spec, vocabulary=len(vocabulary)), whole[0][whole[1]]
+        if not rank and student.head != "tokens" and not own_tables:
+            whole = weights["tokens"], torch.from_numpy(job.vocabulary).long()
+            spec, weights["tokens"] = replace(spec, vocabulary=len(job.vocabulary)), whole[0][whole[1]]
         super().__init__(student.checkpoint, spec, weights, dtype)
-        self.student, self.problem, self.rank, self.dropout, self._whole = student, problem, rank, dropout, whole
-        self.padding = student.padding
-        if whole and vocabulary is not None:
+        self.problem, self.padding, self._whole = job.labels.problem if job.labels else ONE, student.padding, whole
+        if whole:
             self.rows = np.full(len(whole[0]), -1, np.int32)
-            self.rows[vocabulary] = np.arange(len(vocabulary))
-            self.padding = int(self.rows[self.padding]) if self.padding in vocabulary else None
+            self.rows[job.vocabulary] = np.arange(len(job.vocabulary))
+            self.padding = int(self.rows[self.padding]) if self.padding in job.vocabulary else None
         for name, parameter in self.model.named_parameters():
             parameter.requires_grad_(name in learning)
-        for name, module in list(self.model.named_modules()) if rank else ():
+        for name, module in list(self.model.named_modules()):
             if rank and isinstance(module, Linear):
                 self.model.set_submodule(name, AdaptedLinear(module, student.exporter.widths(name), rank, dtype))
-        dropout.attach(self.model, student.head)
+        rate = job.options.dropout
+        self.dropout = stated(student.config, student.head) if rate is None else uniform(rate, student.head)
+        self.dropout.attach(self.model, student.head)
 
     def forward(
         self, examples: Sequence[Example], taught: Projection | None = None, temperature: float = 1.0

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import NoReturn
 
 import numpy as np
@@ -14,17 +13,15 @@ from torch import Tensor
 
 from fourfold.errors import CheckpointError, TrainingError
 from fourfold.storage import log
-from fourfold.training import dropout
 from fourfold.training.examples import Example, passes
 from fourfold.training.folder import STATE, RunFolder, read_state
 from fourfold.training.history import History, Progress, Validation
 from fourfold.training.job import Job
 from fourfold.training.learner import Learner, teacher_from
-from fourfold.training.objectives.labels import ONE
 from fourfold.training.optimizer import AdamW, schedule
 from fourfold.training.world import World
 
-SAVE_SECONDS = 120
+_SAVE_SECONDS = 120
 _SAVING_SHARE = 0.05  # of the time, at most, where a checkpoint is slow to write
 _PASS_TOKENS = {"cpu": 1024, "cuda": 16384}
 _TEMPERATURE = 2.0
@@ -35,15 +32,7 @@ class Loop:
         self.job, self.world, self.folder, self.options = job, world, folder, job.options
         options, student = job.options, job.student
         dtype = getattr(torch, options.precision or ("bfloat16" if world.has_bfloat16() else "float32"))
-        rates = dropout.stated(student.config, student.head)
-        if options.dropout is not None:
-            rates = replace(
-                dropout.Dropout.residual(options.dropout), head=(options.dropout,) * (student.head != "tokens")
-            )
-        problem = job.labels.problem if job.labels else ONE
-        frozen = dtype if options.lora and world.size == 1 else torch.float32  # FSDP gathers a layer in one dtype
-        frozen = frozen if student.takes_adapter else torch.float32  # and a merged model must not be rounded
-        self.learner = Learner(student, dtype, rates, problem, options.lora, job.vocabulary(), frozen)
+        self.learner = Learner(job, dtype, sharded=world.size > 1)
         world.place(self.learner)
         self.teacher = job.teacher and teacher_from(job.teacher, student.head, dtype).to(world.device)
         self.weights = dict(self.learner.model.named_parameters())
@@ -51,7 +40,7 @@ class Loop:
         self.history = History()
         self.saved_step = 0
         self._validation = job.validation.fixed()
-        self._save_at = time.monotonic() + SAVE_SECONDS
+        self._save_at = time.monotonic() + _SAVE_SECONDS
         count = sum(weight.numel() for weight in self.optimizer.weights.values())
         log.info(
             "Training %s parameters on %s examples: %s steps of %s at a rate of %.2g, in %s on %s.",
@@ -170,5 +159,5 @@ class Loop:
 
         self.world.lead(write)
         self.saved_step, seconds = len(self.history.losses), time.monotonic() - began
-        self._save_at = time.monotonic() + max(SAVE_SECONDS, seconds / _SAVING_SHARE)
+        self._save_at = time.monotonic() + max(_SAVE_SECONDS, seconds / _SAVING_SHARE)
         return seconds

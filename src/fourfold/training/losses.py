@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
+LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
 
 # Takes float32 logits and says which rows they are. Returns their loss, and leaves its gradient in their place.
 Criterion = Callable[[Tensor, slice], Tensor]

@@ -158,6 +158,12 @@ def _encoding(name: str, value: Any) -> str:
     return value
 
 
+def _delimiter(name: str, value: Any) -> str:
+    if not isinstance(value, str) or len(value) != 1 or value in '"\r\n':
+        raise InputError(f"delimiter must be one character such as ';', not {value!r}.")
+    return value
+
+
 _CHECKS: dict[str, Check] = {
     "architecture": _one_of(*get_args(Architecture)),
     "size": _one_of(*SIZES),
@@ -172,13 +178,16 @@ _CHECKS: dict[str, Check] = {
     "threads": _whole(1, 1024),
     "labels": _labels,
     "encoding": _encoding,
-    **dict.fromkeys(("steps", "batch_size", "pass_tokens", "save_every", "validate_every"), arguments.count),
+    "delimiter": _delimiter,
+    "batch_size": _whole(1, 2**20),
+    "epochs": _number("above 0, up to a million", lambda value: 0 < value <= 1e6),
+    **dict.fromkeys(("steps", "pass_tokens", "save_every", "validate_every"), arguments.count),
     "header_line": arguments.count,
-    **dict.fromkeys(("epochs", "learning_rate", "temperature", "clip"), _number("above 0", lambda value: value > 0)),
+    **dict.fromkeys(("learning_rate", "temperature", "clip"), _number("above 0", lambda value: value > 0)),
     **dict.fromkeys(("warmup", "weight_decay", "dropout"), _number("from 0 to below 1", lambda value: 0 <= value < 1)),
     **dict.fromkeys(("span_corruption", "truncate", "no_quotes", "overwrite"), arguments.flag),
     **dict.fromkeys(
-        ("column", "pair_column", "target_column", "prefix", "delimiter"),
+        ("column", "pair_column", "target_column", "prefix"),
         lambda name, value: arguments.string(value, name),
     ),
 }

@@ -12,6 +12,7 @@ from typing import Any
 from fourfold.errors import InputError
 from fourfold.files.readers import TEXT_COLUMN, InputFile
 from fourfold.files.rows import Row, find_column, listed
+from fourfold.storage import log
 from fourfold.tasks.arguments import describe, string
 from fourfold.training.options import Folder, Options
 
@@ -24,11 +25,11 @@ _ANSWER = ("completion", "response", "output", "answer", "target")
 # By objective: the usual names of the input, of a second text that goes with it, and of the target.
 _NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "mlm": (_TEXT, (), ()),
-    "next-token": (("messages", *_PROMPT, *_TEXT, "source"), ("context", "input"), _ANSWER),
+    "next-token": (("messages", *_PROMPT, *_TEXT, "source"), ("context", "input", "tools"), _ANSWER),
     "seq2seq": ((*_PROMPT, *_TEXT, "article", "source"), ("context", "input"), (*_ANSWER, "summary", "summaries")),
     "classify": (
-        (*_TEXT, "sentence1", "text1", "premise", "query", "question"),
-        ("text_pair", "sentence2", "text2", "hypothesis", "passage"),
+        (*_TEXT, "sentence1", "text1", "question1", "premise", "query", "question"),
+        ("text_pair", "sentence2", "text2", "question2", "hypothesis", "passage"),
         ("label", "labels", "class", "category", "target", "score"),
     ),
     "tag": (("tokens", "words", *_TEXT), (), ("tags", "ner_tags", "labels")),
@@ -66,15 +67,19 @@ class Record:
 @dataclass(frozen=True)
 class Table:
     records: list[Record]
-    columns: list[str]  # all that the first row has
+    columns: list[str]  # used or not
     has_pairs: bool
     has_targets: bool
-    expects_answers: bool  # its input is named as a prompt is
+    has_prompts: bool  # the input's column is named as a prompt's is
+
+    @property
+    def has_chats(self) -> bool:
+        return isinstance(self.records[0].input, list)
 
     def require_targets(self, what: str, otherwise: str = "") -> None:
         if not self.has_targets:
             raise InputError(
-                f"{self.records[0].place}: No column holds {what}. This row has {listed(self.columns)}. "
+                f"{self.records[0].place}: No column holds {what}. The data has {listed(self.columns)}. "
                 f"Name one with --target-column{otherwise}."
             )
 
@@ -89,33 +94,40 @@ class Table:
 
 
 def read_table(data: Data, objective: str, options: Options, name: str = "data") -> Table:
-    """The first row settles which columns are used, so that no later one is read from another by chance."""
+    """The first row to have a column settles its name, so that no later one is read from another by chance."""
     asked = options.column, options.pair_column, options.target_column
     names = [(given,) if given else usual for given, usual in zip(asked, _NAMES[objective], strict=True)]
     records: list[Record] = []
-    chosen: list[str | None] = []
+    chosen: list[str | None] = [None] * 3
+    columns: dict[str, None] = {}
     for row in _rows(data, name, options, names[0], by_line=objective in ("classify", "tag")):
         if row.problem:
             raise InputError(f"{row.place}: {row.problem}")
-        if not records:
-            columns = list(row.columns)
-            chosen = _choose(row, names, asked)
+        if not records or not row.columns.keys() <= columns.keys():
+            columns |= dict.fromkeys(row.columns)
+            chosen = _choose(replace(row, columns=columns), names, asked, chosen)
         for column in (chosen[0], chosen[2]):
             if column is not None and column not in row.columns:
-                raise InputError(f"{row.place}: There is no column {column!r}, as the first row has. Add it.")
+                raise InputError(f"{row.place}: There is no column {column!r}, as earlier rows have. Add it.")
         records.append(Record(row.place, *(None if column is None else row.columns.get(column) for column in chosen)))
     if not records:
         raise InputError(f"The {name} has no rows. Give a file with at least one example.")
+    if unused := [column for column in columns if column not in chosen]:
+        log.info(
+            "The %s is read from the columns %s, and not from %s.", name, listed(filter(None, chosen)), listed(unused)
+        )
     prompts = str(chosen[0]).strip().casefold() in _PROMPT
-    return Table(records, columns, chosen[1] is not None, chosen[2] is not None, prompts)
+    return Table(records, list(columns), chosen[1] is not None, chosen[2] is not None, prompts)
 
 
-def _choose(row: Row, names: list[tuple[str, ...]], asked: Sequence[str | None]) -> list[str | None]:
+def _choose(
+    row: Row, names: list[tuple[str, ...]], asked: Sequence[str | None], settled: list[str | None]
+) -> list[str | None]:
     chosen: list[str | None] = []
-    reserved = [find_column([given], row.columns) for given in asked if given]
-    for flag, wanted, given in zip(_FLAGS, names, asked, strict=True):
+    reserved = [*settled, *(find_column([given], row.columns) for given in asked if given)]
+    for flag, wanted, given, known in zip(_FLAGS, names, asked, settled, strict=True):
         free = [column for column in row.columns if given or column not in (*chosen, *reserved)]
-        column = find_column(wanted, free)
+        column = known or find_column(wanted, free)
         if column is None and not given and not chosen and len(free) == 1:
             column = free[0]
         if column is None and (given or not chosen):
@@ -132,7 +144,7 @@ def _rows(data: Data, name: str, options: Options, wanted: Sequence[str], by_lin
         raise InputError(f"{name} must be a file, a list of files or a list of dicts, not {describe(data)}.")
     for index, item in enumerate([data] if isinstance(data, str | os.PathLike) else data):
         if isinstance(item, Mapping):
-            yield Row(f"Row {index} of the {name}", {str(key): value for key, value in item.items()})
+            yield Row(f"Row {index} of the {name}", {str(key): _plain(value) for key, value in item.items()})
         elif isinstance(item, str | os.PathLike) and os.path.exists(path := os.path.expanduser(item)):
             reading = options.format, options.encoding, options.delimiter, options.header_line, options.no_quotes
             file = InputFile(Path(path), *reading)
@@ -142,3 +154,7 @@ def _rows(data: Data, name: str, options: Options, wanted: Sequence[str], by_lin
         else:
             fix = 'Check the name. Text itself goes in a dict, such as {"text": "Hello"}.'
             raise InputError(f"The {name} names {describe(item)}, which is not a file. {fix}")
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple) else value

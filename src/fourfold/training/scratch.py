@@ -5,7 +5,6 @@ Three of them are families that transformers has: ModernBERT, Llama and BART.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,6 @@ from typing import Any
 
 import tokenizers
 import torch
-from safetensors.torch import save_file
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 from torch import Tensor
 
@@ -28,6 +26,7 @@ from fourfold.model import Transformer
 from fourfold.spec import CAUSAL, Architecture, Memory, ModelSpec, Source, Stack, Visibility
 from fourfold.storage import log
 from fourfold.tasks.windows import Frames, stretches
+from fourfold.training.disk import Files, as_json, write, writing
 from fourfold.training.options import HEAD_DIM, SIZES, Options
 
 LOCAL_WINDOW = 64  # of a causal encoder-decoder's upper layers
@@ -54,30 +53,35 @@ def create(folder: Path, options: Options, context: int, texts: Iterable[str], l
             f"{memory() / 2**30:,.0f}. Choose a smaller model."
         )
     sentinels = _SENTINELS if architecture == "encoder-decoder" else []
+    settings: dict[str, Any]
     if lender:
         backend, settings = _borrowed(lender, architecture, [] if options.teacher else sentinels)
     else:
         backend, settings = _trained(texts, options.vocabulary or width * _TOKENS_PER_WIDTH, sentinels), dict(_SPECIALS)
         _frame(backend, settings, architecture)
+    settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": context}
+    settings |= {"model_input_names": ["input_ids", "attention_mask"]}
     token_ids = {f"{name}_id": backend.token_to_id(settings[name]) for name in ("pad_token", "bos_token", "eos_token")}
     if architecture == "encoder-decoder":
         token_ids["decoder_start_token_id"] = token_ids["bos_token_id"]
-    vocabulary = max(backend.get_vocab().values()) + 1
-    config = _config(architecture, width, layers, token_ids) | {"vocab_size": vocabulary}
+    config = _config(architecture, width, layers, token_ids)
+    config["vocab_size"] = max(backend.get_vocab().values()) + 1
     config |= {"max_position_embeddings": context, "tie_word_embeddings": True, "dtype": "float32"}
     spec = family_of(config["model_type"]).translate(with_defaults(config))
     spec = replace(spec, heads={"tokens": spec.heads["tokens"]})
     config["architectures"] = [class_name(config["model_type"], spec.architecture, "tokens")]
     if architecture == "causal-encoder-decoder":
         config = config_for(spec := causal_encoder_decoder(spec))
-    settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": context}
-    settings |= {"model_input_names": ["input_ids", "attention_mask"]}
-    backend.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
-    if spec.decoder:
-        (folder / "generation_config.json").write_text(json.dumps(token_ids, indent=2))
-    save_file(Exporter(config["model_type"], spec).checkpoint(_initial(spec)), folder / "model.safetensors")
+    content: Files = {
+        "config.json": as_json(config),
+        "tokenizer.json": backend.to_str().encode(),
+        "tokenizer_config.json": as_json(settings),
+        **({"generation_config.json": as_json(token_ids)} if spec.decoder else {}),
+        "model.safetensors": Exporter(config["model_type"], spec).checkpoint(_initial(spec)),
+    }
+    with writing(folder):
+        for name, item in content.items():
+            write(folder / name, item)
     return replace(open_checkpoint(folder), source=f"The new {architecture}")
 
 
@@ -109,24 +113,24 @@ def _borrowed(
     backend.add_special_tokens(
         [token for token in (*settings.values(), *sentinels) if backend.token_to_id(token) is None]
     )
-    if kind(lender.spec.architecture) != kind(architecture):
+    if _kind(lender.spec.architecture) != _kind(architecture):
         _frame(backend, settings, architecture)
     return backend, settings | ({"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {})
 
 
-def kind(architecture: Architecture) -> str:
+def _kind(architecture: Architecture) -> str:
     """From outside, a causal encoder-decoder is a decoder."""
     return architecture if architecture in _FRAMES else "causal"
 
 
 def _frame(backend: tokenizers.Tokenizer, settings: dict[str, str], architecture: Architecture) -> None:
     bos, eos = settings["bos_token"], settings["eos_token"]
-    single, pair = (each.format(bos=bos, eos=eos) for each in _FRAMES[kind(architecture)])
+    single, pair = (each.format(bos=bos, eos=eos) for each in _FRAMES[_kind(architecture)])
     specials = [(token, backend.token_to_id(token)) for token in dict.fromkeys((bos, eos))]
     backend.post_processor = processors.TemplateProcessing(single, pair, specials)
 
 
-def _config(architecture: Architecture, width: int, layers: int, token_ids: dict[str, int]) -> dict[str, Any]:
+def _config(architecture: Architecture, width: int, layers: int, token_ids: dict[str, Any]) -> dict[str, Any]:
     heads = width // HEAD_DIM
     if architecture == "encoder-decoder":
         sizes = {"encoder_layers": layers - layers // 2, "decoder_layers": layers // 2, "d_model": width}

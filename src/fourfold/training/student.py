@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from types import SimpleNamespace
@@ -22,11 +21,9 @@ from fourfold.model import Transformer
 from fourfold.spec import Head, HeadName
 from fourfold.storage import log
 from fourfold.training import lora
+from fourfold.training.disk import Files, as_json
 from fourfold.training.objectives.labels import Labels
 from fourfold.training.scratch import initial
-
-# What goes in a folder, by path. A dict is a table of tensors.
-Files = dict[str, bytes | dict[str, Tensor]]
 
 _NEW_HEAD_SPREAD = 0.02
 _NO_PADDING_ROW = ("gpt2", "t5", "mt5", "fourfold")  # in the others, transformers holds the pad token's row fixed
@@ -110,9 +107,7 @@ class Student:
 
     def model_files(self, weights: Mapping[str, Tensor]) -> Files:
         """The weights come last: a folder that has them is whole."""
-        found = self._copies | {"config.json": _json(self._raw)}
-        if self.head != "tokens":
-            found.pop("generation_config.json", None)
+        found = self._copies | {"config.json": as_json(self._raw)}
         if self.checkpoint.tokenizer and self.checkpoint.tokenizer.chat_template and "chat_template.jinja" not in found:
             found["chat_template.jinja"] = self.checkpoint.tokenizer.chat_template.encode()
         return found | {"model.safetensors": self.exporter.checkpoint(weights)}
@@ -126,20 +121,15 @@ class Student:
         base = source if self.checkpoint.folder.parent.name == "snapshots" else str(self._folder)
         exporter = Exporter(self.checkpoint.family, self.spec, self.exporter.known)
         config, tensors = exporter.adapter(factors, whole, rank * lora.SCALE, base)
-        adapter: Files = {"adapter_config.json": _json(config), "adapter_model.safetensors": tensors}
+        adapter: Files = {"adapter_config.json": as_json(config), "adapter_model.safetensors": tensors}
         if self.takes_adapter:
             return adapter
         merged = {name: weight for name, weight in weights.items() if not name.endswith((".down", ".up"))}
         for name, pair in factors.items():
             merged[f"{name}.weight"] = lora.merged(merged[f"{name}.weight"], *pair, self.exporter.widths(name))
-        merged = {name: weight.float() for name, weight in merged.items()}
         return {f"adapter/{name}": content for name, content in adapter.items()} | self.model_files(merged)
 
     @property
     def trains_head(self) -> bool:
         """Under LoRA."""
         return self.head != "tokens" or not self.keeps_head
-
-
-def _json(value: object) -> bytes:
-    return (json.dumps(value, indent=2) + "\n").encode()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from fourfold.tasks.arguments import describe
 from fourfold.tasks.chat import chat_text
 from fourfold.training.examples import Dataset, Example, ids
 from fourfold.training.objectives.encoder import Encoder, following
-from fourfold.training.records import Record, Table
+from fourfold.training.records import Table
 
 # For a model that learns conversations without ever having had a template.
 CHAT_TEMPLATE = (
@@ -29,8 +30,14 @@ def answers(table: Table, encoder: Encoder) -> Dataset:
     examples: list[Example] = []
     for record in table.records:
         with record.blamed():
-            if isinstance(record.input, list) or not table.has_targets:
-                examples += _conversation(record.input, encoder)
+            if table.has_chats:
+                messages = record.input
+                if table.has_prompts and table.has_targets and isinstance(messages, list):  # the reply is kept apart
+                    reply = record.target
+                    messages = messages + (
+                        reply if isinstance(reply, list) else [{"role": "assistant", "content": reply}]
+                    )
+                examples += _conversation(messages, encoder, record.pair if isinstance(record.pair, list) else None)
             elif encoder.tokenizer.chat_template:
                 turns = {"user": record.prompt(), "assistant": record.text("target")}
                 examples += _conversation([{"role": role, "content": text} for role, text in turns.items()], encoder)
@@ -41,13 +48,13 @@ def answers(table: Table, encoder: Encoder) -> Dataset:
     return Dataset(examples)
 
 
-def _conversation(messages: Any, encoder: Encoder) -> Iterator[Example]:
+def _conversation(messages: Any, encoder: Encoder, tools: Any = None) -> Iterator[Example]:
     """One example, unless the template rewrites earlier turns: each answer must follow just the prompt it will get."""
 
     def rendered(turns: int, prompting: bool) -> str:
-        return chat_text(encoder.checkpoint, messages[:turns], {"add_generation_prompt": prompting})
+        return chat_text(encoder.checkpoint, messages[:turns], {"add_generation_prompt": prompting, "tools": tools})
 
-    chat_text(encoder.checkpoint, messages)  # refuses what is not a conversation
+    chat_text(encoder.checkpoint, messages, {"tools": tools})  # refuses what is not a conversation
     turns = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
     if not turns:
         raise InputError("The conversation has no reply from the assistant to learn. Add one, or remove the row.")
@@ -91,7 +98,7 @@ def pairs(table: Table, encoder: Encoder) -> Dataset:
             if encoder.cut("The input", len(source)):
                 source = source[: encoder.limit - len(frame.after)] + frame.after
             for each in record.target if isinstance(record.target, list) and record.target else [record.target]:
-                target = [start, *encoder.tokenizer.encode_target(Record("", None, target=each).text("target"))]
+                target = [start, *encoder.tokenizer.encode_target(replace(record, target=each).text("target"))]
                 if len(target) == 1 or target[-1] != encoder.end:
                     target.append(encoder.end)
                 # One that is cut gets no end token, or the model would learn to stop in mid-sentence.

@@ -64,6 +64,7 @@ def labels_of(checkpoint: Checkpoint) -> Labels:
 
 
 def find_labels(table: Table, head: HeadName, given: Sequence[str] | None, checkpoint: Checkpoint) -> Labels:
+    table.require_targets("the labels")
     found: set[str] = set()
     for record in table.records:
         with record.blamed():
@@ -74,7 +75,7 @@ def find_labels(table: Table, head: HeadName, given: Sequence[str] | None, check
     problem = SEVERAL if several else ONE
     known = checkpoint.labels if head in checkpoint.spec.heads else ()
     numbers = [float(name) for name in found] if all(map(_NUMBER.fullmatch, found)) else []
-    if several and found <= {"0", "1"} and any(len(values(record)) > 2 for record in table.records):
+    if several and found <= {"0", "1"} and all(len(values(record)) > 1 for record in table.records):
         raise InputError("The labels look like rows of 0s and 1s. List the labels that apply to each text instead.")
     if given:
         return Labels(tuple(given), problem, numbered=bool(numbers) and not found <= set(given))
@@ -101,7 +102,6 @@ def values(record: Record, part: str = "target") -> list[Any]:
 
 
 def _name(value: Any) -> str:
-    value = value.item() if isinstance(value, np.generic) else value
     if value is None or (isinstance(value, float) and not math.isfinite(value)) or not str(value).strip():
         raise InputError("The label is empty. Fill it in, or remove the row.")
     if not isinstance(value, str | int | float):

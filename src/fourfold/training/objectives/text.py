@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 from itertools import count, takewhile
+from typing import Any
 
 import numpy as np
 
@@ -44,10 +45,10 @@ def masked_tokens(table: Table, encoder: Encoder) -> Dataset:
 def _mask(frame: Frame, mask: int, vocabulary: int, example: Example, generator: np.random.Generator) -> Example:
     """BERT's recipe: of the chosen tokens, 80% become the mask, 10% a random token, and 10% stay."""
     tokens, length = ids(frame.wrap(example.tokens.tolist())), len(example.tokens)
-    count = max(1, int(length * MASKED_SHARE + generator.random()))
-    scored = ids(np.sort(generator.choice(length, count, replace=False)) + len(frame.before))
-    targets, draws = tokens[scored], generator.random(count)
-    tokens[scored] = np.select([draws < 0.8, draws < 0.9], [mask, generator.integers(vocabulary, size=count)], targets)
+    chosen = max(1, int(length * MASKED_SHARE + generator.random()))
+    scored = ids(np.sort(generator.choice(length, chosen, replace=False)) + len(frame.before))
+    targets, draws = tokens[scored], generator.random(chosen)
+    tokens[scored] = np.select([draws < 0.8, draws < 0.9], [mask, generator.integers(vocabulary, size=chosen)], targets)
     return Example(tokens, targets, scored)
 
 
@@ -60,7 +61,9 @@ def corrupted_spans(table: Table, encoder: Encoder) -> Dataset:
     frame, start, end = encoder.frames.single, start_token(encoder.checkpoint), encoder.end
 
     def corrupt(example: Example, generator: np.random.Generator) -> Example:
-        text, source, target, done = example.tokens.tolist(), [], [], 0
+        text, done = example.tokens.tolist(), 0
+        source: list[Any] = []
+        target: list[Any] = []
         for index, span in enumerate(_spans(len(text), len(sentinels) or len(text), generator)):
             marker = sentinels[index] if sentinels else mask
             source += [*text[done : span.start], marker]
@@ -84,7 +87,8 @@ def _documents(table: Table, encoder: Encoder) -> list[Ids]:
     texts = []
     for record in table.records:
         with record.blamed():
-            texts.append(record.text())
+            if not isinstance(record.input, str) or record.input.strip():  # a blank row has nothing to lose
+                texts.append(record.text())
     return encoder.encode(texts)
 
 

@@ -1,0 +1,194 @@
+"""Training throughput and peak memory beside transformers' Trainer: `python -m benchmarks.training DATA`.
+
+DATA holds sst2/, dolly/ and multi30k/, each with a train.jsonl. Every contender gets a process of its own and the
+same examples, model, dropout, clipping and precision. Throughput counts real tokens, after one step of warm-up.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from benchmarks import machine
+
+CASES = {
+    "sst2": {"objective": "classify", "source": "distilbert/distilbert-base-uncased", "batch_size": 32},
+    "dolly": {
+        **{"objective": "next-token", "source": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora": 16},
+        **{"batch_size": 4, "max_length": 512, "truncate": True},
+    },
+    "multi30k": {
+        **{"objective": "seq2seq", "architecture": "encoder-decoder"},
+        **{"column": "en", "target_column": "de", "batch_size": 64},
+    },
+}
+STEPS = {"sst2": 16, "dolly": 3, "multi30k": 16}
+
+# How the Trainer is fed. All but the last take exactly our batches.
+FEEDS = {
+    "padded": "each batch padded to its longest",
+    "split": "each batch sorted by length and accumulated in four parts",
+    "flattened": "each batch packed into one row",
+    "grouped": "the same examples regrouped by length",
+}
+
+
+class Finished(Exception):
+    pass
+
+
+def prepare(options, steps, workspace):
+    """Our batches, as the rows that transformers takes."""
+    from fourfold.training.job import prepare
+    from fourfold.training.options import checked
+
+    job = prepare(options["data"], False, checked({k: v for k, v in options.items() if k != "data"}), workspace)
+
+    def row(example):
+        tokens, targets = example.tokens.tolist(), example.targets.tolist()
+        if example.scored is None:
+            return {"input_ids": tokens, "label": targets[0]}
+        if example.source is not None:
+            return {"input_ids": example.source.tolist(), "labels": targets}
+        labels = dict(zip((example.scored + 1).tolist(), targets, strict=True))
+        return {"input_ids": tokens + targets[-1:], "labels": [labels.get(at, -100) for at in range(len(tokens) + 1)]}
+
+    batches = [job.training.batch(step, job.batch_size, 0) for step in range(steps + 1)]
+    work = {"options": options, "model": str(job.student.checkpoint.folder), "rate": job.learning_rate}
+    work["batches"] = [[row(example) for example in batch] for batch in batches]
+    (workspace / "work.json").write_text(json.dumps(work))
+    return sum(len(example) for batch in batches[1:] for example in batch)
+
+
+def with_fourfold(work, out, tick):
+    import fourfold
+
+    def on_step(progress):
+        tick()
+        if progress.step == len(work["batches"]):
+            raise Finished
+
+    with suppress(Finished):
+        fourfold.train(out, **work["options"], validation=False, on_step=on_step, save_every=10**9)
+
+
+def with_trainer(work, out, tick, feed, compiled):
+    import torch
+    import transformers
+
+    from fourfold.training.world import World
+
+    options, batches = work["options"], work["batches"]
+    device, size = options["device"], options["batch_size"]
+    kind = {"classify": "SequenceClassification", "next-token": "CausalLM", "seq2seq": "Seq2SeqLM"}[
+        options["objective"]
+    ]
+    model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(work["model"], dtype=torch.float32)
+    model.config.use_cache = False
+    if rank := options.get("lora"):
+        import peft
+
+        settings = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+        model = peft.get_peft_model(model, settings)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(work["model"], padding_side="right")
+    if feed == "flattened":
+        collator = transformers.DataCollatorWithFlattening()
+    elif options["objective"] == "classify":
+        collator = transformers.DataCollatorWithPadding(tokenizer)
+    else:
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+
+    def by_length(rows):
+        return sorted(rows, key=lambda row: len(row["input_ids"]))
+
+    rows = [row for batch in batches for row in by_length(batch)]
+    parts = 4 if feed == "split" else 1
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            tick()
+
+    arguments = transformers.TrainingArguments(
+        out,
+        max_steps=len(batches),
+        per_device_train_batch_size=size // parts,
+        gradient_accumulation_steps=parts,
+        train_sampling_strategy="sequential",
+        learning_rate=work["rate"],
+        weight_decay=0.01,
+        optim="adamw_torch_fused",
+        bf16=World(torch.device(device)).has_bfloat16(),
+        torch_compile=compiled,
+        use_cpu=device == "cpu",
+        save_strategy="no",
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    dataset = rows[:size] + by_length(rows[size:]) if feed == "grouped" else rows
+    transformers.Trainer(model, arguments, collator, dataset, callbacks=[Clock()]).train()
+
+
+def measure(workspace, contender):
+    """In the contender's own process."""
+    import torch
+
+    work, times, others = json.loads((workspace / "work.json").read_text()), [], []
+    on_gpu = work["options"]["device"] != "cpu"
+    torch.set_num_threads(threads := work["options"]["threads"])
+
+    def tick():
+        if on_gpu:
+            torch.cuda.synchronize()
+        times.append(time.perf_counter())
+        others.append(others[0] if others else machine.Interference(threads))
+
+    out = str(workspace / f"out-{contender}")
+    if contender == "fourfold":
+        with_fourfold(work, out, tick)
+    else:
+        with_trainer(work, out, tick, contender.removesuffix("+compile"), contender.endswith("+compile"))
+    memory = torch.cuda.max_memory_allocated() / 2**20 if on_gpu else machine.peak_memory_mb()
+    print(json.dumps([times[-1] - times[0], memory, others[0].cores()]))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    feeds = [*FEEDS, *(f"{feed}+compile" for feed in FEEDS)]
+    parser.add_argument("--feeds", nargs="*", choices=feeds, default=list(FEEDS), help=str(FEEDS))
+    parser.add_argument("--steps", type=int, help="that are timed")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--options", type=json.loads, default={}, help="of fourfold.train, as JSON, for every case")
+    parser.add_argument("--contender", help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.contender:
+        return measure(given.data, given.contender)
+    print(f"{machine.cpu_name()}, {machine.usable_cores()} threads, {given.device}\n")
+    print(
+        "| Case | Contender | Tokens/s | Peak MB | fourfold's speed | Cores lost to others |\n|---|---|--:|--:|--:|--:|"
+    )
+    for case in given.cases:
+        options = CASES[case] | {"data": str(given.data / case / "train.jsonl"), "device": given.device}
+        options |= {"threads": machine.usable_cores(), **given.options}
+        packs = options["objective"] == "next-token"  # without FlashAttention, transformers packs only decoders
+        with tempfile.TemporaryDirectory() as workspace:
+            tokens, ours = prepare(options, given.steps or STEPS[case], Path(workspace)), None
+            for contender in ["fourfold", *(feed for feed in given.feeds if packs or "flattened" not in feed)]:
+                command = [sys.executable, "-m", "benchmarks.training", workspace, "--contender", contender]
+                done = subprocess.run(command, capture_output=True, text=True)
+                if done.returncode:
+                    raise SystemExit(done.stderr)
+                seconds, memory, others = json.loads(done.stdout.splitlines()[-1])
+                ours, name = ours or seconds, contender if contender == "fourfold" else f"Trainer, {contender}"
+                figures = f"{tokens / seconds:,.0f} | {memory:,.0f} | {seconds / ours:.2f}x | {others:.2f}"
+                print(f"| {case} | {name} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
