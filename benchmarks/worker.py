@@ -28,6 +28,7 @@ PACKAGES = {
     "ctranslate2": ("ctranslate2",),
     "llamacpp": ("llama-cpp-python",),
 }
+HUNG_SECONDS = 900  # for one step, loading included
 CLEAR_LOSS = 1.4  # times the rival's time: one run is enough
 HOPELESS = 3.0  # times the rival's time: the run is not worth finishing
 
@@ -105,6 +106,7 @@ def main(job_path: Path) -> None:
     job = json.loads(job_path.read_text())
     engine = None
     for step in job["steps"]:
+        signal.alarm(HUNG_SECONDS)
         setup, inputs = Setup(**step["setup"]), Inputs(**job["inputs"][step["setup"]["model"]])
         if engine is None or engine.setup != setup:
             engine = None  # release one model's memory and threads before loading the next

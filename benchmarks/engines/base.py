@@ -149,6 +149,7 @@ class Engine:
 
     def _on_copies(self, batches: list[Rows], run: Callable[["Engine", Rows], Any]) -> list[Any]:
         if self._pool is None:
+            run(self, batches[0])  # OpenVINO deadlocks if two threads make its first call together
             self._pool = ThreadPoolExecutor(self.setup.threads)
             for copy in (self, *(type(self)(self.setup) for _ in range(self.setup.threads - 1))):
                 self._idle_copies.put(copy)
