@@ -50,7 +50,7 @@ _SCALES, _BIASES, _STARTS, _TAIL_LINES = range(4)
 _BLOCK_ROWS = 43 * TILE_ROWS
 _BLOCK_BYTES = 256 * 1024  # of prepared rows, which stay in L2 while the weights stream past
 _FEW_ROWS = 8 * TILE_ROWS
-_CHUNK, _FEW_ROWS_CHUNK = 384, 16  # steps. Their weights stay in L2, or L1, for every tile
+_CHUNK, _FEW_ROWS_CHUNK = 128, 16  # steps. Their weights stay in L2, or L1, for every tile
 _SEGMENT = 32  # steps of a float32 sum. It divides every chunk
 _STREAM_AHEAD = 512  # bytes. Further is slower: it takes the place of the hardware's own prefetching
 
@@ -188,14 +188,16 @@ def _segments(
 
 
 def _rows(strip: _Strip, inputs: Matrix, count: Value, sums: Pointer, few: bool) -> None:
-    """A chunk of steps at a time. A few tiles would wait on memory, so they fetch the next chunk between them."""
+    """A chunk of steps at a time. While the tiles work on it, they fetch the next at an even pace between them."""
     dot, target = strip.dot, strip.dot.target
     starts = strip.starts(STRIP // dot.lanes)
     for row in loop(count):
         for index, start in enumerate(starts):
             (sums + row * STRIP + index * dot.lanes).store(start)
     tiles, banks = Tiles(count), target.panel // BANK_COLUMNS
-    chunk, pace = (_SEGMENT if dot.depth == 1 else _FEW_ROWS_CHUNK) if few else _CHUNK, _LINE // tiles.count
+    fetching = few or not dot.narrow  # 16-bit sums leave no slot free for an instruction that seldom helps
+    chunk = (_SEGMENT if dot.depth == 1 else _FEW_ROWS_CHUNK) if few else _CHUNK if fetching else 3 * _CHUNK
+    pace = _LINE // tiles.count
     for first in loop(0, strip.steps, chunk):
         stop = minimum(first + chunk, strip.steps)
         ahead = Variable(stop * _LINE)
@@ -207,7 +209,7 @@ def _rows(strip: _Strip, inputs: Matrix, count: Value, sums: Pointer, few: bool)
                     places = [
                         [corner + (r * STRIP + v * dot.lanes) for v in range(target.vectors)] for r in range(rows)
                     ]
-                    tile = _Tile(strip, bank, row_inputs, places, Variable(ahead) if few else None, pace)
+                    tile = _Tile(strip, bank, row_inputs, places, Variable(ahead) if fetching else None, pace)
                     tile.add_narrow(first, stop) if dot.narrow else tile.add(first, stop)
             ahead += (stop - first) * pace
 
