@@ -26,7 +26,7 @@ CASES = {
         **{"column": "en", "target_column": "de", "batch_size": 64},
     },
 }
-STEPS = {"sst2": 16, "dolly": 3, "multi30k": 16}
+STEPS = {"sst2": 12, "dolly": 3, "multi30k": 12}
 
 # How the Trainer is fed. All but the last take exactly our batches.
 FEEDS = {
@@ -133,7 +133,7 @@ def with_trainer(work, out, tick, feed, compiled):
     transformers.Trainer(model, arguments, collator, dataset, callbacks=[Clock()]).train()
 
 
-def measure(workspace, contender):
+def measure(workspace, contender, cpu_time):
     """In the contender's own process."""
     import torch
 
@@ -144,7 +144,7 @@ def measure(workspace, contender):
     def tick():
         if on_gpu:
             torch.cuda.synchronize()
-        times.append(time.perf_counter())
+        times.append(time.process_time() if cpu_time else time.perf_counter())
         others.append(others[0] if others else machine.Interference(threads))
 
     out = str(workspace / f"out-{contender}")
@@ -164,24 +164,26 @@ def main():
     parser.add_argument("--feeds", nargs="*", choices=feeds, default=list(FEEDS), help=str(FEEDS))
     parser.add_argument("--steps", type=int, help="that are timed")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine: one thread, and its CPU time")
     parser.add_argument("--options", type=json.loads, default={}, help="of fourfold.train, as JSON, for every case")
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.contender:
-        return measure(given.data, given.contender)
-    print(f"{machine.cpu_name()}, {machine.usable_cores()} threads, {given.device}\n")
+        return measure(given.data, given.contender, given.cpu_time)
+    threads = 1 if given.cpu_time else machine.usable_cores()
+    print(f"{machine.cpu_name()}, {given.device}, threads: {threads}\n")
     print(
         "| Case | Contender | Tokens/s | Peak MB | fourfold's speed | Cores lost to others |\n|---|---|--:|--:|--:|--:|"
     )
     for case in given.cases:
         options = CASES[case] | {"data": str(given.data / case / "train.jsonl"), "device": given.device}
-        options |= {"threads": machine.usable_cores(), **given.options}
+        options |= {"threads": threads, **given.options}
         packs = options["objective"] == "next-token"  # without FlashAttention, transformers packs only decoders
         with tempfile.TemporaryDirectory() as workspace:
             tokens, ours = prepare(options, given.steps or STEPS[case], Path(workspace)), None
             for contender in ["fourfold", *(feed for feed in given.feeds if packs or "flattened" not in feed)]:
                 command = [sys.executable, "-m", "benchmarks.training", workspace, "--contender", contender]
-                done = subprocess.run(command, capture_output=True, text=True)
+                done = subprocess.run(command + ["--cpu-time"] * given.cpu_time, capture_output=True, text=True)
                 if done.returncode:
                     raise SystemExit(done.stderr)
                 seconds, memory, others = json.loads(done.stdout.splitlines()[-1])
