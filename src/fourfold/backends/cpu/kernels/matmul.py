@@ -161,10 +161,10 @@ def _one_row(strip: _Strip, inputs: Pointer, sums: Pointer) -> None:
 
     if isinstance(dot, Int8) and dot.narrow:
         steps = dot.RUN // dot.parts
-        for index in loop(strip.steps // steps):
-            run, narrow = inputs + index * dot.RUN_BYTES, [Variable(zeros(I16, 16)) for _ in places]
+        for number in loop(strip.steps // steps):
+            run, narrow = inputs + number * dot.RUN_BYTES, [Variable(zeros(I16, 16)) for _ in places]
             for step in loop(steps):
-                dot.signed_step(narrow, run + step * (4 * dot.parts), weights(index * steps + step))
+                dot.signed_step(narrow, run + step * (4 * dot.parts), weights(number * steps + step))
             dot.end_run(narrow, run, places)
         return
     for first, stop, totals in _segments(dot, value(0), strip.steps, [places]):
