@@ -136,6 +136,12 @@ def test_long_texts_are_classified_whole_unless_truncated(tiny):
     assert [example.tokens[1:-1].tolist() for example in cut.training.examples[:-1]] == [tokens[: CONTEXT - 2]]
 
 
+def test_truncation_says_what_it_cut_and_what_it_left_out(tiny, caplog):
+    data = [{"messages": turns("a", LONG)}, {"messages": turns(LONG, "a")}]
+    (example,) = job_for("next-token", data, source=tiny("llama"), truncate=True).training.examples
+    assert len(example) == CONTEXT and "cut: 2. Of those, 1 lost their whole answer" in caplog.text
+
+
 def test_a_tag_goes_on_the_first_token_of_each_word_that_the_task_will_see(tiny):
     row = {"tokens": ["xyzzy", "U.S", "in", "paris"], "tags": ["O", "B-LOC", "O", "B-PER"]}
     job = job_for("tag", [row], source=tiny("bert", "tags"))

@@ -149,7 +149,8 @@ def _datasets(
         training, validation = training.split()
         log.info("Holding out %s of the examples for validation.", f"{len(validation):,}" if validation else "none")
     if encoder.truncated:
-        log.warning("Texts that were too long, and have been cut: %s.", f"{encoder.truncated:,}")
+        lost = f" Of those, {encoder.emptied:,} lost their whole answer and are left out." * bool(encoder.emptied)
+        log.warning("Texts that were too long, and have been cut: %s.%s", f"{encoder.truncated:,}", lost)
     if not training:
         raise InputError("No example has anything to learn from. Give more text, or raise --max-length.")
     return training, validation

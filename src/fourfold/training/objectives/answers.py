@@ -85,6 +85,8 @@ def _answered(tokens: list[int], learnt: list[int], encoder: Encoder) -> Iterato
     encoder.cut("The example", len(tokens) - 1)
     if scored := [place - 1 for place in learnt if 0 < place <= encoder.limit]:
         yield following(ids(tokens), ids(scored))
+    else:
+        encoder.emptied += 1
 
 
 def pairs(table: Table, encoder: Encoder) -> Dataset:

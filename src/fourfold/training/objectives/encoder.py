@@ -29,7 +29,7 @@ class Encoder:
         self.limit = options.max_length or limit
         self.window = options.max_length or min(limit, WINDOW)
         self.has_source = checkpoint.spec.architecture == "encoder-decoder"
-        self.truncated = 0
+        self.truncated = self.emptied = 0  # counts of the examples that were cut, and that had no answer left
 
     def special(self, name: str) -> int | None:
         token = self.tokenizer.special_tokens.get(f"{name}_token")
