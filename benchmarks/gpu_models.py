@@ -89,7 +89,7 @@ def ours(name: str, precision: Any = "bfloat16") -> Model:
         name, Path(), name, model, precision, name, None, model.context, generation, {}, (), None, None, Pipeline()
     )
     settings = Settings(precision, "bfloat16", "cuda", 1)
-    return Model(Engine(checkpoint, open_backend("native", checkpoint, settings)), settings, Adapters(checkpoint, None))
+    return Model(Engine(checkpoint, open_backend("triton", checkpoint, settings)), settings, Adapters(checkpoint, None))
 
 
 def theirs(name: str) -> Any:

@@ -62,9 +62,9 @@ def load(
 
     Args:
         precision: "float32", "bfloat16", "int8" or "int4". By default the checkpoint's own.
-        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one and the backend has the precision there.
         threads: By default, the cores that this process may use.
-        backend: "native", or "reference" for plain PyTorch.
+        backend: "native", or "reference" for plain PyTorch. On a GPU both are plain PyTorch, and "triton" is kernels.
         adapter: A LoRA folder in PEFT's layout, for every call that names no other.
         kv: How keys and values are cached, "float32" or "bfloat16". By default float32 at that precision, else 16 bits.
         replay: "exact" or "full", which give the same results. This release runs every layer on every token.
@@ -74,13 +74,18 @@ def load(
     _refuse_unavailable(kv, replay, prefix_cache, speculate)
     arguments.choice("replay", replay, ("exact", "full"))
     arguments.flag("prefix_cache", prefix_cache)
-    arguments.choice("backend", backend, ("native", "reference"))
+    arguments.choice("backend", backend, ("native", "reference", "triton"))
     asked_precision = None if precision is None else arguments.choice("precision", precision, get_args(Precision))
     asked_kv = None if kv is None else arguments.choice("kv", kv, get_args(AskedKV))
-    if backend == "reference" and asked_precision in ("int8", "int4"):
+    integer = asked_precision in ("int8", "int4")
+    if backend == "reference" and integer:
         raise InputError(f"The reference backend runs float32 and bfloat16. For {precision}, use the native one.")
     threads = cores() if threads is None else arguments.count("threads", threads)
-    device = choose_device(device)
+    device = choose_device("cpu" if device is None and integer and backend == "native" else device)
+    if backend == "triton" and device == "cpu":
+        raise InputError("The triton backend needs a GPU. On the CPU, use the native one.")
+    if backend == "native" and integer and device != "cpu":
+        raise InputError(f"On a GPU, {precision} needs backend='triton'. Or use device='cpu'.")
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise InputError(f"The source must be a Hugging Face name or a folder, not {arguments.describe(source)}.")
 

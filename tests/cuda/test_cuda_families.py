@@ -40,7 +40,7 @@ def assert_same_logits(model, oracle, family, tolerance=1e-4, lengths=(83, 20), 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_equal_those_of_transformers(tiny, family):
-    model = fourfold.load(tiny(family), device="cuda")
+    model = fourfold.load(tiny(family), device="cuda", backend="triton")
     assert type(model.engine.backend).__name__ == "CudaBackend"
     assert_same_logits(model, auto_class(family).from_pretrained(tiny(family)), family)
 
@@ -49,14 +49,17 @@ def test_logits_equal_those_of_transformers(tiny, family):
 @pytest.mark.parametrize("family", WIDE)
 def test_real_widths(tiny, family, precision, tolerance):
     folder = tiny(family, **WIDE[family])
-    model = fourfold.load(folder, device="cuda", precision=precision)
+    model = fourfold.load(folder, device="cuda", backend="triton", precision=precision)
     assert_same_logits(model, auto_class(family).from_pretrained(folder), family, tolerance, (83, 40, 9, 1))
 
 
 @pytest.mark.parametrize("beams", [1, 4])
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma3_text", "t5", "bart"])
 def test_tokens_equal_those_of_transformers(tiny, family, beams):
-    model, oracle = fourfold.load(tiny(family), device="cuda"), auto_class(family).from_pretrained(tiny(family))
+    model, oracle = (
+        fourfold.load(tiny(family), device="cuda", backend="triton"),
+        auto_class(family).from_pretrained(tiny(family)),
+    )
     together = model.generate(PROMPTS, max_tokens=24, min_tokens=24, beams=beams, temperature=0)
     for prompt, ours in zip(PROMPTS, together, strict=True):
         ids = torch.tensor([prompt])
@@ -67,7 +70,7 @@ def test_tokens_equal_those_of_transformers(tiny, family, beams):
 
 
 def test_a_causal_encoder_decoder_equals_the_reference(tiny):
-    ours = fourfold.load(tiny("ced"), device="cuda")
+    ours = fourfold.load(tiny("ced"), device="cuda", backend="triton")
     reference = fourfold.load(tiny("ced"), device="cpu", backend="reference")
     assert_close(ours.logits(TOKENS), reference.logits(TOKENS))
     for beams in (1, 3):
@@ -84,7 +87,7 @@ def test_adapters_equal_peft(tiny, tmp_path, family):
     config = LoraConfig(r=3, lora_alpha=5, init_lora_weights=False, target_modules=targets)
     oracle = get_peft_model(auto_class(family).from_pretrained(tiny(family)), config)
     oracle.save_pretrained(tmp_path, save_embedding_layers=False)
-    model = fourfold.load(tiny(family), device="cuda")
+    model = fourfold.load(tiny(family), device="cuda", backend="triton")
     assert_same_logits(model, oracle, family, adapter=tmp_path)
     with oracle.disable_adapter():
         assert_same_logits(model, oracle, family)
@@ -93,7 +96,7 @@ def test_adapters_equal_peft(tiny, tmp_path, family):
 def test_threads_share_two_models(tiny):
     """Each records its graphs while the other runs, and whichever thread is first takes a step for the rest."""
     reference = fourfold.load(tiny("llama"), device="cpu", backend="reference")
-    models = [fourfold.load(tiny("llama"), device="cuda") for _ in range(2)]
+    models = [fourfold.load(tiny("llama"), device="cuda", backend="triton") for _ in range(2)]
     prompts = [TOKENS[start : 3 * start + 4] for start in range(24)]
 
     def continued(model, prompt):

@@ -25,7 +25,7 @@ class Pair:
         self.tolerance = TOLERANCES[precision if kv in (None, "float32") else kv]
         checkpoint = RandomCheckpoint(self.spec)
         kv = kv or ("float32" if precision == "float32" else "bfloat16")
-        self.gpu = open_backend("native", checkpoint, Settings(precision, kv, "cuda", 1))
+        self.gpu = open_backend("triton", checkpoint, Settings(precision, kv, "cuda", 1))
         self.reference = open_backend("reference", checkpoint, Settings("float32", "float32", "cpu", 1))
         self.free = self.random.sample(range(PAGES), PAGES)  # so that no sequence's pages are in order
         for backend in (self.gpu, self.reference):
@@ -194,7 +194,7 @@ def test_a_model_that_does_not_fit_is_an_error(cap_memory):
     checkpoint = RandomCheckpoint(replace(SPECS["decoder"], vocabulary=2**20))
     cap_memory(2**24)
     with pytest.raises(Error, match=r"too little memory for a random model in float32.*int8"):
-        open_backend("native", checkpoint, Settings("float32", "float32", "cuda", 1))
+        open_backend("triton", checkpoint, Settings("float32", "float32", "cuda", 1))
 
 
 def test_the_page_limit_follows_free_memory(gpu, monkeypatch):

@@ -60,6 +60,7 @@ def test_defaults_and_the_reference_backend(tiny, load):
     [
         ({"precision": "float16"}, "one of float32, bfloat16, int8, int4"),
         ({"precision": "int8", "backend": "reference"}, "use the native one"),
+        ({"backend": "triton", "device": "cpu"}, "needs a GPU"),
         ({"backend": "onnx"}, "one of native, reference"),
         ({"device": "tpu"}, "cpu, cuda or cuda:N"),
         ({"device": f"cuda:{torch.cuda.device_count()}"}, "no device"),
@@ -148,3 +149,11 @@ def test_the_generating_methods_keep_the_callers_form(tiny, load):
     assert model.score(["Tea is ready"]) == [model.score("Tea is ready")]
     with pytest.raises(fourfold.InputError, match="one prompt"):
         model.stream(["a", "b"])
+
+
+def test_beside_a_gpu_int8_runs_on_the_cpu_unless_triton_is_chosen(tiny, monkeypatch):
+    monkeypatch.setattr("fourfold.tasks.devices._DRIVER_FILES", ("/",))
+    monkeypatch.setattr("fourfold.tasks.devices._gpus", lambda: 1)
+    assert fourfold.load(tiny("bert"), precision="int8").device == "cpu"
+    with pytest.raises(fourfold.Error, match="backend='triton'"):
+        fourfold.load(tiny("bert"), precision="int8", device="cuda")

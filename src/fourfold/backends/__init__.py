@@ -28,9 +28,9 @@ def open_backend(name: str, checkpoint: Checkpoint, settings: Settings) -> Backe
         from fourfold.backends.cpu.backend import CpuBackend
 
         return CpuBackend(checkpoint, settings)
-    if name == "native" and settings.device.startswith("cuda"):
+    if name == "triton":  # not yet what "native" means on a GPU: its tests have still to pass on one
         if find_spec("triton") is None:
-            raise Error("The native GPU backend needs Triton. Install it, or use backend='reference' or device='cpu'.")
+            raise Error("Triton is not installed. Install it, or use the native backend.")
         from fourfold.backends.cuda.backend import CudaBackend
 
         return CudaBackend(checkpoint, settings)

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 from fourfold.backends.base import Settings
 from fourfold.backends.machine import page_limit
+from fourfold.backends.threads import torch_threads
 from fourfold.batch import PAGE_TOKENS, Batch
 from fourfold.families import Adapter, Checkpoint
 from fourfold.model import KVCache, Transformer
@@ -31,12 +32,10 @@ class ReferenceBackend:
             self.model.adapt(adapter.updates(self.model.shapes()) if adapter else {})
             self.model.to(self.device)
             self.adapter = adapter
-        others = torch.get_num_threads()
-        torch.set_num_threads(self.threads)
         try:
-            output = self.model(program, batch, self.cache)
+            with torch_threads(self.threads):
+                output = self.model(program, batch, self.cache)
         finally:
-            torch.set_num_threads(others)
             self.cache.unpaged.clear()
         return np.empty((0, 0), np.float32) if output is None else output.float().cpu().numpy()
 

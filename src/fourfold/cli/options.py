@@ -119,7 +119,7 @@ LOAD = group(
     Option("precision", "float32, bfloat16, int8 or int4. Default: the checkpoint's own.", "NAME"),
     Option("device", "cpu, cuda or cuda:N. Default: a GPU if there is one.", "NAME"),
     Option("threads", "Default: the cores that this process may use.", "N", count),
-    Option("backend", "native (default), or reference for plain PyTorch.", "NAME"),
+    Option("backend", "native (default), reference for plain PyTorch, or triton for GPU kernels.", "NAME"),
     Option("adapter", "A LoRA adapter in PEFT's layout.", "FOLDER"),
     Option("kv", "The format of cached keys and values: float32 or bfloat16.", "NAME"),
     Option("replay", "What a causal encoder-decoder runs on a prompt: exact (default) or full.", "NAME"),

@@ -23,7 +23,7 @@ _KEPT_PROGRAMS = 32  # each has buffers of its own, and requests may name any nu
 class CpuBackend:
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self.checkpoint, self.settings, self.target = checkpoint, settings, target.host()
-        self.bundle = open_bundle(checkpoint, settings.precision, self.target)
+        self.bundle = open_bundle(checkpoint, settings.precision, self.target, settings.threads)
         self.pool = Pool(checkpoint.spec, settings.kv)
         self.reductions = CpuReductions(self.target)
         self.step_tokens = max(512, 64 * settings.threads)
@@ -38,7 +38,7 @@ class CpuBackend:
         if key not in self._programs:
             bundle, threads = self.bundle, self.settings.threads
             if adapter:
-                bundle = open_bundle(self.checkpoint, self.settings.precision, self.target, (adapter, bundle))
+                bundle = open_bundle(self.checkpoint, self.settings.precision, self.target, threads, (adapter, bundle))
             lowering = Lowering(bundle.plan(name), bundle, self.pool, self.target)
             self._programs[key] = Program(lowering, team(self.target, threads))
             if len(self._programs) > _KEPT_PROGRAMS:

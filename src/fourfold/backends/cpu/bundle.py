@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fourfold import storage
-from fourfold.backends import plan
+from fourfold.backends import machine, plan
 from fourfold.backends.cpu.target import Target
 from fourfold.backends.plan import Plan, Step, Weight
 from fourfold.families import Adapter, Checkpoint
@@ -76,14 +76,20 @@ class Bundle:
 
 
 def open_bundle(
-    checkpoint: Checkpoint, precision: Precision, target: Target, adapter: tuple[Adapter, Bundle] | None = None
+    checkpoint: Checkpoint,
+    precision: Precision,
+    target: Target,
+    threads: int,
+    adapter: tuple[Adapter, Bundle] | None = None,
 ) -> Bundle:
     """With an adapter and the model's own bundle, the file holds only the adapter's plans and weights."""
 
     def write(file: BinaryIO) -> None:
         from fourfold.backends.cpu.bundling import write_bundle
+        from fourfold.backends.threads import torch_threads
 
-        write_bundle(file, checkpoint, precision, target, adapter)
+        with torch_threads(min(threads, machine.cores())):
+            write_bundle(file, checkpoint, precision, target, adapter)
 
     code = storage.code_digest("spec.py", "model", *(f"backends/{name}" for name in _PACKING_SOURCES))
     key = storage.digest(checkpoint.fingerprint, adapter and adapter[0].fingerprint, precision, target, code)
