@@ -65,8 +65,8 @@ def _best_seconds(function: Any, size: int, **options: Any) -> float:
     data, step = allocate(size), np.zeros(STEP_WORDS, np.int64)
     data[:] = 60
     step[:3] = compiler.address(function, target.host(), **options), data.ctypes.data, size
-    times = []
-    for _ in range(20):
+    times: list[float] = []
+    while sum(times) < 0.5:
         start = perf_counter()
         team(target.host(), THREADS).run(step.ctypes.data, 1, 0, 0, 4096)
         times.append(perf_counter() - start)
