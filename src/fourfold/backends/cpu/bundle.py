@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from fourfold import storage
 from fourfold.backends import machine, plan
+from fourfold.backends.cpu.memory import prefer_huge_pages
 from fourfold.backends.cpu.target import Target
 from fourfold.backends.plan import Plan, Step, Weight
 from fourfold.families import Adapter, Checkpoint
@@ -59,8 +60,7 @@ class Bundle:
     def __init__(self, path: Path, base: "Bundle | None" = None) -> None:
         with path.open("rb") as file:
             region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        if hasattr(mmap, "MADV_HUGEPAGE"):
-            region.madvise(mmap.MADV_HUGEPAGE)
+        prefer_huge_pages(region)
         index = json.loads(region[-8 - int.from_bytes(region[-8:], "little") : -8])
         self._plans: dict[str, str] = index["plans"]
         data = np.frombuffer(region, np.uint8)

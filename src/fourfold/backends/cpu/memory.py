@@ -18,6 +18,10 @@ def allocate(size: int) -> NDArray[np.uint8]:
         raise Error(
             f"Cannot allocate {size / 2**30:.1f} GiB: {error}. Use shorter input or a smaller model."
         ) from error
-    with suppress(AttributeError, OSError):  # Linux only
-        region.madvise(mmap.MADV_HUGEPAGE)
+    prefer_huge_pages(region)
     return np.frombuffer(region, np.uint8, size)
+
+
+def prefer_huge_pages(region: mmap.mmap) -> None:
+    with suppress(AttributeError, OSError):  # Linux only, and only kernels built with them
+        region.madvise(mmap.MADV_HUGEPAGE)
