@@ -39,8 +39,8 @@ def main() -> None:
     names = {tensor: name for name, tensor in model.engine.backend.model.named_parameters()}
     exact = torch.from_numpy(model.logits(ids)).log_softmax(1)
     for precision in ("bfloat16", "int8", "int4"):
-        ops.interceptor.set(partial(rounding, names, precision))
-        rounded = torch.from_numpy(model.logits(ids)).log_softmax(1)
+        with ops.intercepted(partial(rounding, names, precision)):
+            rounded = torch.from_numpy(model.logits(ids)).log_softmax(1)
         divergence = (exact.exp() * (exact - rounded)).sum(1).mean()
         agreement = (exact.argmax(1) == rounded.argmax(1)).float().mean()
         print(f"{precision}: mean KL {divergence:.4f}, same top token {agreement:.1%}, over {len(ids)} tokens")

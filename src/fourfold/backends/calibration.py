@@ -70,13 +70,10 @@ def calibrate(model: Transformer, checkpoint: Checkpoint) -> dict[str, Inputs]:
     spans = [Span(tokens, range(len(tokens)), source_length=len(tokens)) for tokens in passages]
     programs = ["source"] if model.spec.architecture == "encoder-decoder" else []
     programs += [name for name, head in model.spec.heads.items() if head.layers] or list(model.spec.heads)
-    token, cache = ops.interceptor.set(watch), KVCache()
-    try:
-        with torch.no_grad():
-            for program in programs:
-                model(program, Batch(spans), cache)
-    finally:
-        ops.interceptor.reset(token)
+    cache = KVCache()
+    with ops.intercepted(watch), torch.no_grad():
+        for program in programs:
+            model(program, Batch(spans), cache)
     return found
 
 

@@ -22,12 +22,8 @@ def capture(model: Transformer, program: str) -> tuple[Plan, dict[str, Tensor]]:
     for owner, keys in model.spec.caches("source").items():  # written by an earlier step, not by this one
         k, v = (torch.empty(3, keys.heads, dim, device="meta") for dim in (keys.key_dim, keys.value_dim))
         cache.write(owner, k, v, _EXAMPLE)
-    token = ops.interceptor.set(recorder.record)
-    try:
-        with torch.no_grad():
-            model(program, _EXAMPLE, cache)
-    finally:
-        ops.interceptor.reset(token)
+    with ops.intercepted(recorder.record), torch.no_grad():
+        model(program, _EXAMPLE, cache)
     used = {weight for step in recorder.steps for weight in step.uses(Weight)}
     return fuse(recorder.steps), {
         item.name: tensor for tensor, item in recorder.known.items() if isinstance(item, Weight) and item in used

@@ -6,7 +6,8 @@ They are the leaves of a captured plan, so a backend's kernels answer to these d
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal, ParamSpec, TypeVar
 
@@ -23,8 +24,17 @@ R = TypeVar("R")
 
 OPS: dict[str, Callable[..., Any]] = {}
 
-# While this is set, every op hands its call over: to capture a plan, or to watch the tensors go by.
-interceptor: ContextVar[Callable[..., Any] | None] = ContextVar("interceptor", default=None)
+_interceptor: ContextVar[Callable[..., Any] | None] = ContextVar("interceptor", default=None)
+
+
+@contextmanager
+def intercepted(handler: Callable[..., Any]) -> Iterator[None]:
+    """Every op hands its call to `handler(op, *args, **kwargs)`: to capture a plan, or to watch or replace the op."""
+    token = _interceptor.set(handler)
+    try:
+        yield
+    finally:
+        _interceptor.reset(token)
 
 
 def op(function: Callable[P, R]) -> Callable[P, R]:
@@ -33,7 +43,7 @@ def op(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        intercept = interceptor.get()
+        intercept = _interceptor.get()
         return intercept(function, *args, **kwargs) if intercept else function(*args, **kwargs)
 
     return call

@@ -36,12 +36,8 @@ class Kernels:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        token = ops.interceptor.set(self._run)
-        try:
-            with sdpa_kernel(_ATTENTION_KERNELS):
-                yield
-        finally:
-            ops.interceptor.reset(token)
+        with ops.intercepted(self._run), sdpa_kernel(_ATTENTION_KERNELS):
+            yield
 
     def _run(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return getattr(self, op.__name__, op)(*args, **kwargs)
