@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from fourfold.model import Transformer
 from fourfold.spec import (
     CAUSAL,
     FULL,
@@ -113,8 +114,10 @@ class RandomCheckpoint:
 @dataclass
 class RandomAdapter:
     fingerprint: str
+    spec: ModelSpec
 
-    def updates(self, shapes):
+    def updates(self):
+        shapes = Transformer.unallocated(self.spec).shapes()
         generator = torch.Generator().manual_seed(int(self.fingerprint))
         return {
             name.removesuffix(".weight"): tuple(

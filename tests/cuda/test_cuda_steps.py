@@ -120,7 +120,7 @@ def test_long_contexts_split_their_keys(architecture):
 @pytest.mark.parametrize("architecture", ["encoder", *GENERATING])
 def test_adapters_take_turns(architecture):
     pair = Pair(architecture)
-    for adapter in (RandomAdapter("1"), RandomAdapter("2"), None):
+    for adapter in (RandomAdapter("1", pair.spec), RandomAdapter("2", pair.spec), None):
         pair.exercise(adapter)
 
 

@@ -29,7 +29,7 @@ class ReferenceBackend:
     @torch.no_grad()
     def run(self, program: str, batch: Batch, adapter: Adapter | None = None) -> NDArray[np.float32]:
         if adapter is not self.adapter:
-            self.model.adapt(adapter.updates(self.model.shapes()) if adapter else {})
+            self.model.adapt(adapter.updates() if adapter else {})
             self.model.to(self.device)
             self.adapter = adapter
         try:

@@ -17,7 +17,6 @@ from fourfold.families.checkpoint import Checkpoint, check_unchanged, digests
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from fourfold.families.weights import Shapes
 
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 
@@ -40,7 +39,7 @@ class Adapter:
     config: dict[str, Any] = field(compare=False, repr=False)
     weight_digests: dict[Path, str] = field(compare=False, repr=False)
 
-    def updates(self, shapes: Shapes | None = None) -> dict[str, tuple[Tensor, Tensor]]:
+    def updates(self) -> dict[str, tuple[Tensor, Tensor]]:
         """By the name of our Linear, float32 (down [rank, inputs], up [outputs, rank]) with the scaling in `up`.
 
         The parts of a fused projection are adapted apart, so their ranks add up.

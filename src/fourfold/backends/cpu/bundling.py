@@ -35,7 +35,7 @@ def write_bundle(
     log.info("Packing %s. Later runs reuse the result.", (adapter[0] if adapter else checkpoint).source)
     model = Transformer.pretrained(checkpoint)
     if adapter:
-        model.adapt(adapter[0].updates(model.shapes()))
+        model.adapt(adapter[0].updates())
     elif dot_for(precision, target).integer:
         inputs = calibrate(model, checkpoint)
     writer, plans = _Writer(file, target, inputs), {}

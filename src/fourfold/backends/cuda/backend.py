@@ -103,7 +103,7 @@ class CudaBackend:
             del self._adapted[next(iter(self._adapted))]
         programs = self._adapted.setdefault(adapter.fingerprint, {})
         if program not in programs:
-            self._outline.adapt(adapter.updates(self._outline.shapes()))
+            self._outline.adapt(adapter.updates())
             programs[program] = self._bind(*capture(self._outline, program))
         return programs[program]
 
