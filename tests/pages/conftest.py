@@ -1,0 +1,1 @@
+from browser import browser, visit  # noqa: F401
