@@ -1,0 +1,64 @@
+"""Tables that read the same in a terminal and on a page, and the short forms of the figures in them."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from html import escape
+
+from fourfold.pages import shell
+
+_NOTE_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]  # of the columns after the first, which names the rows
+    rows: Sequence[Sequence[str]]
+    note: str = ""
+    words: int = 1  # how many of the first columns are words, and so set to the left
+
+    def text(self) -> str:
+        lines = [[self.title, *self.header], *([f"  {name}", *cells] for name, *cells in self.rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        aligns = [str.ljust if index < self.words else str.rjust for index in range(len(widths))]
+        shown = [
+            "  ".join(align(cell, width) for align, cell, width in zip(aligns, line, widths, strict=True)).rstrip()
+            for line in lines
+        ]
+        return "\n".join([*shown, *textwrap.wrap(self.note, _NOTE_WIDTH, initial_indent="  ", subsequent_indent="  ")])
+
+    def html(self, picture: str = "") -> str:
+        """A card, with our own markup for a picture above the figures."""
+        note = f'<p class="muted small">{escape(self.note)}</p>' if self.note else ""
+        table = shell.table(["", *self.header], self.rows)
+        return f'<section class="card words-{self.words}"><h2>{escape(self.title)}</h2>{picture}{table}{note}</section>'
+
+
+def text(tables: Iterable[Table]) -> str:
+    return "\n\n".join(table.text() for table in tables)
+
+
+def _scaled(value: float, base: int, units: Sequence[str]) -> str:
+    """Three significant digits, in the largest unit that leaves at least 1."""
+    power = max((power for power in range(len(units)) if abs(value) >= 0.9995 * base**power), default=0)
+    value /= base**power
+    return (f"{value:.0f}" if abs(value) >= 99.95 else f"{value:.3g}") + units[power]
+
+
+def count(value: float) -> str:
+    return _scaled(value, 1000, ("", "K", "M", "B", "T"))
+
+
+def size(value: float) -> str:
+    return _scaled(value, 1024, (" B", " KiB", " MiB", " GiB", " TiB", " PiB"))
+
+
+def metric(value: float, unit: str) -> str:
+    return _scaled(value, 1000, [f" {prefix}{unit}".rstrip() for prefix in ("", "k", "M", "G", "T", "P", "E")])
+
+
+def duration(seconds: float) -> str:
+    return _scaled(seconds * 1e6, 1000, (" µs", " ms", " s"))
