@@ -45,6 +45,7 @@ OPTIONS = (
         Option("size", "tiny (default), small, base or large.", "NAME"),
         Option("width", "A multiple of 64, in place of the size's.", "N", count),
         Option("layers", "In all, in place of the size's.", "N", count),
+        Option("feed_forward", "The inner width. Default: as many weights as 4 widths without a gate.", "N", count),
         Option("vocabulary", "The size of the tokenizer that is trained on the data. Default: 32 widths.", "N", count),
         Option("tokenizer", "Borrow this model's tokenizer instead.", "MODEL"),
     ),
@@ -100,7 +101,7 @@ def run_train(given: dict[str, Any]) -> int:
     if "no_validation" in given and passed.setdefault("validation", False):
         raise InputError("--validation and --no-validation disagree. Give one of them.")
     leads = os.environ.get("RANK", "0") == "0"  # under torchrun
-    with _progress(bar=leads) as show:
+    with progress_shown(bar=leads) as show:
         trained = fourfold.train(**passed, source=given.get("from_"), on_step=show)
     if leads and "json" in given:
         from fourfold.files.jsontext import to_json
@@ -136,7 +137,7 @@ def _describe(progress: Progress) -> str:
 
 
 @contextmanager
-def _progress(bar: bool) -> Iterator[Callable[[Progress], None]]:
+def progress_shown(bar: bool) -> Iterator[Callable[[Progress], None]]:
     logged = time.monotonic()
 
     def write_line(progress: Progress) -> None:

@@ -21,7 +21,7 @@ OBJECTIVES = ("mlm", "next-token", "seq2seq", "classify", "tag", "distill")
 SIZES = {"tiny": (256, 4), "small": (512, 8), "base": (768, 12), "large": (1024, 24)}  # width and layers
 HEAD_DIM = 64
 
-_FOR_NEW_MODELS = ("size", "width", "layers", "vocabulary", "tokenizer")
+_FOR_NEW_MODELS = ("size", "width", "layers", "feed_forward", "vocabulary", "tokenizer")
 _ONLY_FOR = {
     "teacher": ("distill",),
     "temperature": ("distill",),
@@ -44,6 +44,7 @@ class Options:
     size: str | None = None
     width: int | None = None
     layers: int | None = None
+    feed_forward: int | None = None  # its inner width
     vocabulary: int | None = None
     tokenizer: Folder | None = None
     lora: int | None = None  # the rank
@@ -171,6 +172,7 @@ _CHECKS: dict[str, Check] = {
     "format": _one_of("text", "document", "csv", "tsv", "jsonl", "parquet"),
     "width": _whole(HEAD_DIM, 2**14, HEAD_DIM),
     "layers": _whole(2, 256),
+    "feed_forward": _whole(HEAD_DIM, 2**16),
     "vocabulary": _whole(384, 2**20),
     "lora": _whole(1, 1024),
     "max_length": _whole(8, 2**20),

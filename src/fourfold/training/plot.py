@@ -21,7 +21,7 @@ def loss_plot(history: History) -> str:
     training = [tuple(run.mean(1)) for run in runs]
     validation = [(each.step, each.loss) for each in history.validations]
     losses = [loss for _, loss in training + validation]
-    levels = _ticks(min(losses), max(losses))
+    levels = ticks(min(losses), max(losses))
 
     def x(step: float) -> float:
         return round(_LEFT + (_RIGHT - _LEFT) * step / steps, 1)
@@ -33,7 +33,7 @@ def loss_plot(history: History) -> str:
     for level in levels:
         parts.append(f'<path d="M{_LEFT} {y(level)}H{_RIGHT}" stroke="#e5e5e5"/>')
         parts.append(f'<text x="{_LEFT - 8}" y="{y(level) + 4}" text-anchor="end">{level:.4g}</text>')
-    for step in _ticks(0, steps):
+    for step in ticks(0, steps):
         if step <= steps and step == int(step):
             parts.append(f'<text x="{x(step)}" y="{_BOTTOM + 18}" text-anchor="middle">{step:,.0f}</text>')
     parts.append(f'<text x="{(_LEFT + _RIGHT) // 2}" y="{_BOTTOM + 38}" text-anchor="middle">step</text>')
@@ -47,7 +47,7 @@ def loss_plot(history: History) -> str:
     return "\n".join([f'{opening} font-size="13"><title>Loss by step</title>', *parts, "</svg>\n"])
 
 
-def _ticks(low: float, high: float) -> list[float]:
+def ticks(low: float, high: float) -> list[float]:
     """About five round numbers that enclose the two."""
     span = max(high - low, 1e-3 * abs(high), 1e-9)
     unit = 10 ** math.floor(math.log10(span / 6))

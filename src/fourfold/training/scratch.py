@@ -46,8 +46,8 @@ def create(folder: Path, options: Options, context: int, texts: Iterable[str], l
     """The tokenizer is the lender's, or else is trained on `texts`."""
     architecture, (width, layers) = options.architecture, SIZES[options.size or "tiny"]
     assert architecture
-    width, layers = options.width or width, options.layers or layers
-    if (needed := 12 * width**2 * layers * _BYTES_PER_PARAMETER) > memory():
+    width, layers, inner = options.width or width, options.layers or layers, options.feed_forward
+    if (needed := (4 * width + 2 * (inner or 4 * width)) * width * layers * _BYTES_PER_PARAMETER) > memory():
         raise InputError(
             f"Training {layers} layers of width {width} needs {needed / 2**30:,.0f} GB, and this machine has "
             f"{memory() / 2**30:,.0f}. Choose a smaller model."
@@ -64,7 +64,7 @@ def create(folder: Path, options: Options, context: int, texts: Iterable[str], l
     token_ids = {f"{name}_id": backend.token_to_id(settings[name]) for name in ("pad_token", "bos_token", "eos_token")}
     if architecture == "encoder-decoder":
         token_ids["decoder_start_token_id"] = token_ids["bos_token_id"]
-    config = _config(architecture, width, layers, token_ids)
+    config = _config(architecture, width, layers, inner, token_ids)
     config["vocab_size"] = max(backend.get_vocab().values()) + 1
     config |= {"max_position_embeddings": context, "tie_word_embeddings": True, "dtype": "float32"}
     spec = family_of(config["model_type"]).translate(with_defaults(config))
@@ -130,15 +130,18 @@ def _frame(backend: tokenizers.Tokenizer, settings: dict[str, str], architecture
     backend.post_processor = processors.TemplateProcessing(single, pair, specials)
 
 
-def _config(architecture: Architecture, width: int, layers: int, token_ids: dict[str, Any]) -> dict[str, Any]:
+def _config(
+    architecture: Architecture, width: int, layers: int, inner: int | None, token_ids: dict[str, Any]
+) -> dict[str, Any]:
     heads = width // HEAD_DIM
     if architecture == "encoder-decoder":
         sizes = {"encoder_layers": layers - layers // 2, "decoder_layers": layers // 2, "d_model": width}
         for stack in ("encoder", "decoder"):
-            sizes |= {f"{stack}_attention_heads": heads, f"{stack}_ffn_dim": 4 * width}
+            sizes |= {f"{stack}_attention_heads": heads, f"{stack}_ffn_dim": inner or 4 * width}
         return {"model_type": "bart", **sizes, **token_ids, "forced_eos_token_id": None, "dropout": 0.1}
     sizes = {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads}
-    sizes["intermediate_size"] = round(8 * heads / 3) * HEAD_DIM  # gated, with the weights of a plain one of 4 widths
+    # Gated, with the weights of a plain one of 4 widths.
+    sizes["intermediate_size"] = inner or round(8 * heads / 3) * HEAD_DIM
     if architecture == "encoder":
         marks = {"cls_token_id": token_ids["bos_token_id"], "sep_token_id": token_ids["eos_token_id"]}
         return {"model_type": "modernbert", **sizes, **token_ids, **marks, "classifier_pooling": "mean"}
@@ -160,7 +163,7 @@ def causal_encoder_decoder(decoder: ModelSpec) -> ModelSpec:
     layer = replace(
         layer,
         attention=replace(layer.attention, sources=sources),
-        feed_forward=replace(layer.feed_forward, width=layer.feed_forward.width - round(added / 3 / 16) * 16),
+        feed_forward=replace(layer.feed_forward, width=max(16, layer.feed_forward.width - round(added / 48) * 16)),
     )
     encoder = replace(stack, layers=stack.layers[upper:])
     stacks = {"encoder": encoder, "decoder": Stack(None, (layer,) * upper, stack.norm)}
