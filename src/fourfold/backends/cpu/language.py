@@ -68,6 +68,7 @@ class Value:
     # Unsigned: only counts and offsets are divided.
     __floordiv__, __rfloordiv__, __mod__ = _operator("udiv"), _operator("udiv", swap=True), _operator("urem")
     __and__, __or__, __lshift__, __rshift__ = (_operator(name) for name in ("and_", "or_", "shl", "lshr"))
+    __xor__, shift_signed = _operator("xor"), _operator("ashr")
     __lt__, __le__, __gt__, __ge__, equals, differs = (_comparison(s) for s in ("<", "<=", ">", ">=", "==", "!="))
 
     def __neg__(self) -> Value:
@@ -116,6 +117,9 @@ class Value:
         raw, order = self.raw, list(order)
         mask = ir.Constant(ir.VectorType(I32, len(order)), order)
         return Value(current.builder.shuffle_vector(raw, raw if other is None else other.raw, mask))
+
+    def split(self, lanes: int) -> list[Value]:
+        return [self.shuffle(range(start, start + lanes)) for start in range(0, self.lanes, lanes)]
 
     def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Combine the lanes into one number, by halves."""
@@ -166,6 +170,9 @@ class Pointer:
         """One element. Integers are widened to 64 bits, the one size that indices have."""
         loaded = (self + index).load(1)
         return loaded if _is_float(self.element) else loaded.to(I64)
+
+    def unsigned(self, index: Index) -> Value:
+        return (self + index).load(1).to(I64, signed=False)
 
     def __setitem__(self, index: Index, new: Operand) -> None:
         (self + index).store(value(new).to(self.element))
