@@ -1,7 +1,7 @@
 """The kernels of the ops in `model/arithmetic.py`."""
 
 from fourfold.backends.cpu.kernels.step import Floats, Matrix, Table, Thread, kernel
-from fourfold.backends.cpu.language import F32, Pointer, Value, Variable, current, fma, loop, vectors, zeros
+from fourfold.backends.cpu.language import F32, Pointer, Value, Variable, current, fma, vectors, zeros
 
 SUM_LANES = 32  # several registers wide, so that a sum does not wait on each addition
 
