@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from browser import browser, visit  # noqa: F401
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args, overload
+from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fourfold.backends import Settings, default_kv, open_backend
-from fourfold.backends.machine import cores
+from fourfold.backends import Settings
 from fourfold.engine import Engine, Generation, Stream
 from fourfold.errors import Error, InputError
-from fourfold.families import Checkpoint, open_checkpoint
+from fourfold.families import Checkpoint
 from fourfold.spec import Architecture, HeadName, Precision
 from fourfold.tasks import arguments
 from fourfold.tasks.abilities import require
@@ -24,11 +22,11 @@ from fourfold.tasks.answer_freely import answer_freely
 from fourfold.tasks.arguments import Pair
 from fourfold.tasks.chat import Messages, chat, stream_chat
 from fourfold.tasks.classify import HYPOTHESIS, classify, classify_zero_shot, rerank, rerank_scale
-from fourfold.tasks.devices import choose_device
 from fourfold.tasks.embed import embed
 from fourfold.tasks.fill import fill
 from fourfold.tasks.findings import Label, Ranked, Span
 from fourfold.tasks.generate import generate, stream
+from fourfold.tasks.loading import choose_caching, choose_settings, open_engine, open_source
 from fourfold.tasks.reader import Reader
 from fourfold.tasks.score import Score, logits, score
 from fourfold.tasks.summarize import summarize
@@ -41,7 +39,6 @@ __all__ = ["Generation", "Label", "Model", "Ranked", "Score", "Span", "load"]
 T = TypeVar("T")
 Folder = str | os.PathLike[str]
 AdapterChoice = Folder | Literal[False] | None
-AskedKV = Literal["float32", "bfloat16"]
 TokenIds = Sequence[int] | NDArray[np.integer]
 
 
@@ -56,7 +53,10 @@ def load(
     kv: str | None = None,
     replay: str = "exact",
     prefix_cache: bool | Folder = True,
-    speculate: bool | str = False,
+    speculate: bool | Folder = False,
+    cache_memory: int | str | None = None,
+    prefix_memory: int | str | None = None,
+    prefix_disk: int | str | None = None,
 ) -> Model:
     """Load a checkpoint by its Hugging Face name or from its folder.
 
@@ -66,45 +66,21 @@ def load(
         threads: By default, the cores that this process may use.
         backend: "native", or "reference" for plain PyTorch. On a GPU both are plain PyTorch, and "triton" is kernels.
         adapter: A LoRA folder in PEFT's layout, for every call that names no other.
-        kv: How keys and values are cached, "float32" or "bfloat16". By default float32 at that precision, else 16 bits.
-        replay: "exact" or "full", which give the same results. This release runs every layer on every token.
-        prefix_cache: Whether prompts may share cached prefixes, which changes no result. This release shares none.
-        speculate: Only False in this release.
+        kv: How keys and values are cached: "float32", "bfloat16", "fp8" or "fp4". By default the precision decides.
+        replay: What a causal encoder-decoder's decoder runs of a prompt. "exact": the least that changes no result.
+            "window": its last window, which is quicker and approximate. "full": all of it.
+        prefix_cache: Whether a prompt reuses the cache of earlier ones that began alike. A folder adds the disk.
+        speculate: Guess tokens ahead, which changes no result: "lookup" in the prompt, "self" with the model's own
+            draft layers, or with a smaller model that has the same tokenizer, given as a name or a folder.
+        cache_memory: Bytes for all cached keys and values, as a number or as "2GB". By default a third of memory.
+        prefix_memory: How much of that the prefix cache may keep. By default a quarter.
+        prefix_disk: How much the prefix cache's folder may hold. By default 10 GiB.
     """
-    _refuse_unavailable(kv, replay, prefix_cache, speculate)
-    arguments.choice("replay", replay, ("exact", "full"))
-    arguments.flag("prefix_cache", prefix_cache)
-    arguments.choice("backend", backend, ("native", "reference", "triton"))
-    asked_precision = None if precision is None else arguments.choice("precision", precision, get_args(Precision))
-    asked_kv = None if kv is None else arguments.choice("kv", kv, get_args(AskedKV))
-    integer = asked_precision in ("int8", "int4")
-    if backend == "reference" and integer:
-        raise InputError(f"The reference backend runs float32 and bfloat16. For {precision}, use the native one.")
-    threads = cores() if threads is None else arguments.count("threads", threads)
-    device = choose_device("cpu" if device is None and integer and backend == "native" else device)
-    if backend == "triton" and device == "cpu":
-        raise InputError("The triton backend needs a GPU. On the CPU, use the native one.")
-    if backend == "native" and integer and device != "cpu":
-        raise InputError(f"On a GPU, {precision} needs backend='triton'. Or use device='cpu'.")
-    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-        raise InputError(f"The source must be a Hugging Face name or a folder, not {arguments.describe(source)}.")
-
-    checkpoint = open_checkpoint(source if isinstance(source, str) else Path(source))
+    asked = choose_settings(precision, device, threads, backend, kv)
+    caching = choose_caching(replay, prefix_cache, cache_memory, prefix_memory, prefix_disk)
+    checkpoint = open_source("The source", source)
     adapters = Adapters(checkpoint, default=adapter)
-    chosen = asked_precision or checkpoint.precision
-    settings = Settings(chosen, asked_kv or default_kv(chosen, device), device, threads)
-    return Model(Engine(checkpoint, open_backend(backend, checkpoint, settings)), settings, adapters)
-
-
-def _refuse_unavailable(kv: object, replay: object, prefix_cache: object, speculate: object) -> None:
-    for name, value, unavailable, instead in (
-        ("kv", kv, kv in ("fp8", "fp4"), "'bfloat16' or 'float32'"),
-        ("replay", replay, replay == "window", "'exact'"),
-        ("prefix_cache", prefix_cache, isinstance(prefix_cache, str | os.PathLike), "True or False"),
-        ("speculate", speculate, speculate is not False and speculate is not None, "False"),
-    ):
-        if unavailable:
-            raise InputError(f"{name}={value!r} is not available in this release. Use {instead}.")
+    return Model(*open_engine(checkpoint, asked, caching, speculate), adapters)
 
 
 def _shaped(single: bool, task: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -129,7 +105,7 @@ class Model:
     def __init__(self, engine: Engine, settings: Settings, adapters: Adapters) -> None:
         self.engine = engine
         self.settings = settings
-        self._adapters = adapters
+        self.adapters = adapters
         self._frames = Frames(engine.checkpoint)
 
     def __repr__(self) -> str:
@@ -163,7 +139,7 @@ class Model:
     def _reader(self, task: str, head: HeadName, adapter: AdapterChoice, truncate: bool = False) -> Reader:
         require(self.checkpoint, task)
         return Reader(
-            self.engine, self._frames, head, self._adapters.choose(adapter), arguments.flag("truncate", truncate)
+            self.engine, self._frames, head, self.adapters.choose(adapter), arguments.flag("truncate", truncate)
         )
 
     def embed(
@@ -309,7 +285,7 @@ class Model:
             return _shaped(
                 single, answer, self._reader("answer", "spans", adapter), questions, contexts, top_k, **options
             )
-        chosen = self._adapters.choose(adapter)
+        chosen = self.adapters.choose(adapter)
         return _shaped(single, answer_freely, self.engine, questions, contexts, top_k, adapter=chosen, **options)
 
     @overload
@@ -324,18 +300,18 @@ class Model:
         """Continue a prompt, or with an encoder-decoder respond to it. The result holds the new tokens only.
 
         The options are max_tokens, min_tokens, temperature (0 is greedy), top_k, top_p, min_p, seed, stop, n, beams,
-        length_penalty, early_stopping, repetition_penalty, no_repeat_ngram_size, logprobs and json_schema. Their
-        defaults are the checkpoint's. With `n` above 1, each prompt gives a list.
+        length_penalty, early_stopping, repetition_penalty, no_repeat_ngram_size, logprobs, json_schema and cache_salt.
+        Their defaults are the checkpoint's. With `n` above 1, each prompt gives a list.
         """
         items, single = arguments.strings_or_ids(prompts)
-        return _shaped(single, generate, self.engine, items, adapter=self._adapters.choose(adapter), **options)
+        return _shaped(single, generate, self.engine, items, adapter=self.adapters.choose(adapter), **options)
 
     def stream(self, prompt: str | TokenIds, *, adapter: AdapterChoice = None, **options: Any) -> Stream:
         """The text of `generate`, piece by piece as it is written. Closing the iterator stops the work."""
         items, single = arguments.strings_or_ids(prompt)
         if not single:
             raise InputError(f"stream takes one prompt, not a list of {len(items)}. Use generate for several.")
-        return stream(self.engine, items[0], adapter=self._adapters.choose(adapter), **options)
+        return stream(self.engine, items[0], adapter=self.adapters.choose(adapter), **options)
 
     def chat(self, messages: Messages | Sequence[Messages], *, adapter: AdapterChoice = None, **options: Any) -> Any:
         """The assistant's next turn, after messages such as {"role": "user", "content": "Hello"}.
@@ -344,11 +320,11 @@ class Model:
         """
         many = isinstance(messages, list) and len(messages) > 0 and all(isinstance(each, list) for each in messages)
         items = messages if many else [messages]
-        return _shaped(not many, chat, self.engine, items, adapter=self._adapters.choose(adapter), **options)
+        return _shaped(not many, chat, self.engine, items, adapter=self.adapters.choose(adapter), **options)
 
     def stream_chat(self, messages: Messages, *, adapter: AdapterChoice = None, **options: Any) -> Stream:
         """The text of `chat`, piece by piece as it is written."""
-        return stream_chat(self.engine, messages, adapter=self._adapters.choose(adapter), **options)
+        return stream_chat(self.engine, messages, adapter=self.adapters.choose(adapter), **options)
 
     @overload
     def translate(
@@ -381,7 +357,7 @@ class Model:
     ) -> Any:
         """Translate between languages named by codes such as "en" and "fr", with the options of `generate`."""
         items, single = arguments.strings(texts)
-        chosen = self._adapters.choose(adapter)
+        chosen = self.adapters.choose(adapter)
         return _shaped(single, translate, self.engine, items, source=source, target=target, adapter=chosen, **options)
 
     @overload
@@ -391,7 +367,7 @@ class Model:
     def summarize(self, texts: str | Iterable[str], *, adapter: AdapterChoice = None, **options: Any) -> Any:
         """Summarise, with the options of `generate`."""
         items, single = arguments.strings(texts)
-        return _shaped(single, summarize, self.engine, items, adapter=self._adapters.choose(adapter), **options)
+        return _shaped(single, summarize, self.engine, items, adapter=self.adapters.choose(adapter), **options)
 
     @overload
     def score(self, texts: str | TokenIds, given: str | None = None, *, adapter: AdapterChoice = None) -> Score: ...  # type: ignore[overload-overlap]
@@ -415,11 +391,11 @@ class Model:
         `given` is read but not scored: a decoder's prefix or an encoder-decoder's source, for all texts or for each.
         """
         items, single = arguments.strings_or_ids(texts)
-        return _shaped(single, score, self.engine, items, given=given, adapter=self._adapters.choose(adapter))
+        return _shaped(single, score, self.engine, items, given=given, adapter=self.adapters.choose(adapter))
 
     def logits(
         self, token_ids: TokenIds, decoder_ids: TokenIds | None = None, *, adapter: AdapterChoice = None
     ) -> NDArray[np.float32]:
         """One sequence's logits, [positions, vocabulary]. `decoder_ids` includes the decoder's start token."""
-        chosen = self._adapters.choose(adapter)
+        chosen = self.adapters.choose(adapter)
         return logits(self.engine, token_ids, decoder_ids, adapter=chosen)  # type: ignore[arg-type]

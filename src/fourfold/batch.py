@@ -11,12 +11,18 @@ from typing import Literal
 
 PAGE_TOKENS = 16
 
-# What the rows of a tensor stand for: every token, the tokens whose output is read, or whole sequences.
-Rows = Literal["tokens", "read", "sequences"]
+# What the rows of a tensor stand for: every token, the tokens whose output is read, or whole sequences. A number is
+# a level of a decoder's replay: the tokens from that many positions before `Span.needed` on.
+Rows = Literal["tokens", "read", "sequences"] | int
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+def in_encoder(owner: str) -> bool:
+    """Whether a cache is written from the encoder's states, and so for every token that is run."""
+    return owner.startswith(("encoder.", "memories."))
 
 
 @dataclass(slots=True)
@@ -30,10 +36,29 @@ class Span:
     segments: Sequence[int] | None = None  # None: all 0
     source_length: int = 0  # in an encoder-decoder's decoder, the source that cross-attention reads
     source_pages: Sequence[int] = ()
+    windows: Sequence[int] = ()  # as `pages`, for the window caches. Entries that no window reaches mean nothing
+    before: Sequence[int] = ()  # the ids just before `start`, as many as `ModelSpec.lookback` asks for and exist
+
+    # Replay. With these defaults, every layer runs on every token.
+    kept: int = 0  # `pages` already hold the positions before this, which are not written again
+    needed: int = 0  # the first position, in this step or a later one, whose output is wanted
+    floors: tuple[int, int] = (0, 0)  # the first position that the encoder's windows hold, and the decoder's
 
     @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
+
+    def positions(self, rows: Rows) -> range:
+        """Those that a tensor has a row for."""
+        if isinstance(rows, int):
+            return range(min(self.stop, max(self.start, self.floors[1], self.needed - rows)), self.stop)
+        if rows == "read":
+            return range(self.start + self.read.start, self.start + self.read.stop)
+        return range(self.start, self.stop if rows == "tokens" else self.start + 1)
+
+    def floor(self, owner: str) -> int:
+        """The first position that a window cache holds."""
+        return self.floors[not in_encoder(owner)]
 
 
 class Batch:
@@ -55,15 +80,18 @@ class Batch:
     @cached_property
     def read(self) -> list[int]:
         """The rows of the tokens that are read."""
-        firsts = accumulate((len(span.tokens) for span in self.spans), initial=0)
-        return [first + index for span, first in zip(self.spans, firsts, strict=False) for index in span.read]
+        return self.places("read", "tokens")
+
+    def places(self, rows: Rows, among: Rows) -> list[int]:
+        """Where each of some rows lies in a tensor that has more."""
+        firsts = accumulate(self.lengths(among), initial=0)
+        shifts = (first - start for first, start in zip(firsts, self.starts(among), strict=False))
+        return [at + shift for span, shift in zip(self.spans, shifts, strict=True) for at in span.positions(rows)]
 
     def lengths(self, rows: Rows) -> list[int]:
         """How many of a tensor's rows belong to each span."""
-        if rows == "sequences":
-            return [1] * len(self.spans)
-        return [len(span.tokens if rows == "tokens" else span.read) for span in self.spans]
+        return [len(span.positions(rows)) for span in self.spans]
 
     def starts(self, rows: Rows) -> list[int]:
         """The position of each span's first row."""
-        return [span.start + (span.read.start if rows == "read" else 0) for span in self.spans]
+        return [span.positions(rows).start for span in self.spans]

@@ -98,7 +98,9 @@ def run(backend, spec, sequences, chunk=None, program="tokens"):
     """Each sequence's output, with all of them in every step, `chunk` tokens at a time. A source is the reverse."""
     numbers = count()
     pages, source_pages = ([[next(numbers) for _ in range(pages_for(len(t)))][::-1] for t in sequences] for _ in "ab")
-    backend.reserve(next(numbers))
+    used = next(numbers)
+    backend.pages.reserve(used)
+    backend.windows.reserve(used)
     has_source = spec.architecture == "encoder-decoder"
     if has_source:
         spans = [Span(tokens[::-1], range(0), pages=own) for tokens, own in zip(sequences, source_pages, strict=True)]
@@ -107,7 +109,16 @@ def run(backend, spec, sequences, chunk=None, program="tokens"):
     for start in range(0, longest, chunk or longest):
         pieces = {i: t[start : start + (chunk or longest)] for i, t in enumerate(sequences) if start < len(t)}
         spans = [
-            Span(piece, range(len(piece)), start, pages[i], None, len(sequences[i]) * has_source, source_pages[i])
+            Span(
+                piece,
+                range(len(piece)),
+                start,
+                pages[i],
+                None,
+                len(sequences[i]) * has_source,
+                source_pages[i],
+                pages[i],
+            )
             for i, piece in pieces.items()
         ]
         batch = Batch(spans)

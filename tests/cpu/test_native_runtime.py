@@ -75,8 +75,8 @@ def test_a_forked_process_can_go_on():
 
 
 def test_an_op_with_no_kernel_runs_in_pytorch(monkeypatch):
-    for name in ("_normalize", "_rotate", "_select", "_pool"):
-        monkeypatch.delattr(lowering.Lowering, name)
+    for name in ("normalize", "rotate", "select", "pool"):
+        monkeypatch.delitem(lowering.core.LOWERERS, name)
     spec = random_spec("encoder", 1)
     native, sequences = backend(spec), random_sequences(spec, [9, 30])
     assert any(isinstance(call, lowering.Fallback) for call in native.program("embedding").calls)
@@ -98,7 +98,7 @@ def test_full_buffers_are_not_overrun_and_stale_numbers_do_no_harm(architecture,
     spec = random_spec(architecture, 0)
     sequences = random_sequences(spec, [255, 1])
     expected = run(backend(spec, "int8"), spec, sequences)
-    for module in (pool, lowering, program):
+    for module in (pool, lowering.attention, program):
         monkeypatch.setattr(module, "allocate", fenced)
     native = backend(spec, "int8")
     run(native, spec, sequences[::-1])

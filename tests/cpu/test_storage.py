@@ -84,9 +84,9 @@ def test_the_least_recently_used_entry_is_evicted(monkeypatch):
 
 
 def test_a_process_that_outlives_an_upgrade_shares_no_entries(monkeypatch):
-    current = storage.code_digest.__wrapped__("spec.py")
+    current = storage.code_digest.__wrapped__("spec")
     with monkeypatch.context() as upgraded:
         upgraded.setattr(storage, "_STARTED", 0)
-        assert storage.code_digest.__wrapped__("spec.py") != current
+        assert storage.code_digest.__wrapped__("spec") != current
         entry(content=b"made by old code")
     assert entry(content=b"made by new code").read_bytes() == b"made by new code"

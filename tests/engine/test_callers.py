@@ -27,7 +27,7 @@ def test_threads_are_batched_together_and_get_their_own_answers(architecture):
     assert answers == [generate(toy_engine(architecture), [prompt], **options) for prompt, options in calls]
     assert len(engine.backend.steps) < 24 * 20 / 2
     assert all(name.startswith("caller") for name in threads)
-    assert engine.scheduler.pool.used == 0
+    assert engine.cache.pool.used == 0
 
 
 def test_a_step_that_fails_fails_only_the_call_at_fault():
@@ -48,7 +48,7 @@ def test_a_step_that_fails_fails_only_the_call_at_fault():
     while engine.driver.step():
         pass
     assert results(earlier) == generate(toy_engine(), [[2, 3]], **LONG)[0]
-    assert engine.scheduler.pool.used == 0
+    assert engine.cache.pool.used == 0
 
 
 def test_an_error_in_one_request_leaves_its_neighbours_running():
@@ -61,7 +61,7 @@ def test_an_error_in_one_request_leaves_its_neighbours_running():
     while engine.driver.step():
         pass
     assert results(neighbour) == generate(toy_engine(), [[2, 3]], min_tokens=40, max_tokens=40)[0]
-    assert engine.scheduler.pool.used == 0
+    assert engine.cache.pool.used == 0
 
 
 @pytest.mark.parametrize("search", SEARCHES)
@@ -107,7 +107,7 @@ def test_ctrl_c_at_any_point_leaves_the_others_answers_intact(architecture):
             sys.setprofile(None)
         for job in others:
             engine.driver.wait(job.ended)
-        assert not engine.driver.step() and engine.scheduler.pool.used == 0
+        assert not engine.driver.step() and engine.cache.pool.used == 0
         assert [results(job) for job in others] == expected
         return point - left
 
@@ -135,4 +135,4 @@ def test_a_waiting_thread_takes_over_from_one_that_is_interrupted():
         with pytest.raises(KeyboardInterrupt):
             generate(engine, [[2]], **LONG)
         assert futures[0].result(timeout=30) == generate(toy_engine(), [[5]], **LONG)
-    assert engine.scheduler.pool.used == 0
+    assert engine.cache.pool.used == 0

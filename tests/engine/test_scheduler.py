@@ -27,7 +27,7 @@ def test_answers_survive_any_step_size_page_limit_and_company(architecture):
             alone = [generate(toy_engine(architecture), [prompt], adapter, **options)[0] for prompt in prompts]
             assert job.error is None
             assert results(job) == [result for each in alone for result in each]
-        assert engine.scheduler.pool.used == 0
+        assert engine.cache.pool.used == 0
         preemptions += engine.scheduler.preemptions
     assert preemptions > 10
 
@@ -48,7 +48,7 @@ def test_forward_gives_the_rows_asked_for_in_input_order(architecture, seed):
         assert np.array_equal(rows, [row(None, item.source or [], item.tokens[: index + 1]) for index in item.read])
     for item, rows in zip(inputs, engine.forward("embedding", inputs), strict=True):
         assert np.array_equal(rows, [row(None, item.source or [], item.tokens, item.read)])
-    assert engine.scheduler.pool.used == 0
+    assert engine.cache.pool.used == 0
     assert all(
         len(spans) == 1 or sum(n for _, n in spans) <= engine.backend.step_tokens for *_, spans in engine.backend.steps
     )
@@ -95,7 +95,7 @@ def test_beams_share_one_source_and_their_prompt():
     generate(engine, [[3] * 40], beams=4, min_tokens=10, max_tokens=10)
     assert [program for program, *_ in engine.backend.steps] == ["source"] + ["tokens"] * 10
     assert len(set.union(*seen[1:])) == 1
-    assert engine.backend.copies <= 3 * 9  # one child in each step inherits its parent's page
+    assert engine.backend.pages.copies <= 3 * 9  # one child in each step inherits its parent's page
 
 
 def test_samples_share_the_prompts_pages():
@@ -103,7 +103,7 @@ def test_samples_share_the_prompts_pages():
     (samples,) = generate(engine, [[3] * 165], temperature=1, n=8, min_tokens=8, max_tokens=8)
     assert len({tuple(sample.token_ids) for sample in samples}) == 8
     assert sum(count for *_, spans in engine.backend.steps for _, count in spans) == 165 + 8 * 7
-    assert (engine.backend.copies, engine.scheduler.preemptions) == (7, 0)
+    assert (engine.backend.pages.copies, engine.scheduler.preemptions) == (7, 0)
 
 
 def test_a_request_that_can_never_fit_is_refused_and_a_default_limit_gives_way():

@@ -32,19 +32,27 @@ def row(*seen):
     return _ROWS[zlib.crc32(repr(seen).encode()) % len(_ROWS)]
 
 
-class ToyBackend:
-    def __init__(self, spec, step_tokens, page_limit):
-        self.spec, self.step_tokens, self.page_limit = spec, step_tokens, page_limit
-        self.pages, self.steps, self.copies = [], [], 0
-        self.before_step = lambda program, batch, adapter: None
+class ToyPages(list):
+    def __init__(self, limit, page_bytes=1):
+        self.limit, self.page_bytes, self.copies = limit, page_bytes, 0
 
     def reserve(self, pages):
-        assert pages <= self.page_limit
-        self.pages += [[None] * PAGE_TOKENS for _ in range(pages - len(self.pages))]
+        assert pages <= self.limit
+        self += [[None] * PAGE_TOKENS for _ in range(pages - len(self))]
 
-    def copy_page(self, source, target):
+    def copy(self, source, target):
         self.copies += 1
-        self.pages[target] = list(self.pages[source])
+        self[target] = list(self[source])
+
+    def tokens(self, pages, length):
+        return [token for page in pages for token in self[page]][:length]
+
+
+class ToyBackend:
+    def __init__(self, spec, step_tokens, page_limit):
+        self.spec, self.step_tokens, self.cache_bytes = spec, step_tokens, page_limit
+        self.pages, self.windows, self.steps = ToyPages(page_limit), ToyPages(0, page_bytes=0), []
+        self.before_step = lambda program, batch, adapter: None
 
     def run(self, program, batch, adapter=None):
         self.before_step(program, batch, adapter)
@@ -63,16 +71,13 @@ class ToyBackend:
                 self.pages[page][slot] = token
         rows = []
         for span in batch.spans if head else ():
-            tokens = self._read(span.pages, span.stop) if paged else list(span.tokens)
-            source = self._read(span.source_pages, span.source_length)
+            tokens = self.pages.tokens(span.pages, span.stop) if paged else list(span.tokens)
+            source = self.pages.tokens(span.source_pages, span.source_length)
             if head.pooling:
                 rows.append(row(adapter, source, tokens, span.read))
             else:
                 rows += [row(adapter, source, tokens[: span.start + index + 1]) for index in span.read]
         return np.array(rows, np.float32).reshape(-1, VOCABULARY)
-
-    def _read(self, pages, length):
-        return [token for page in pages for token in self.pages[page]][:length]
 
 
 def toy_engine(architecture="decoder", step_tokens=64, page_limit=1000, context=200, **generation):

@@ -20,10 +20,11 @@ def run(checkpoint, backend, head, tokens, source=None, segments=None, adapter=N
     backend = open_backend(backend, checkpoint, Settings("float32", "float32", "cpu", 1))
     own = pages_for(len(tokens))
     source_pages = range(own, own + pages_for(len(source or ())))
-    backend.reserve(source_pages.stop)
+    backend.pages.reserve(source_pages.stop)
+    backend.windows.reserve(own)
     if source:
         backend.run("source", Batch([Span(source, range(0), pages=source_pages)]), adapter)
-    span = Span(tokens, range(len(tokens)), 0, range(own), segments, len(source or ()), source_pages)
+    span = Span(tokens, range(len(tokens)), 0, range(own), segments, len(source or ()), source_pages, range(own))
     return backend.run(head, Batch([span]), adapter).copy()
 
 

@@ -17,16 +17,18 @@ def _opened(source, backend, precision):
 
 class _Limited:
     def __init__(self, backend, limits):
-        self.run, self.reserve, self.copy_page = backend.run, backend.reserve, backend.copy_page
+        self.run, self.pages, self.windows = backend.run, backend.pages, backend.windows
         self.step_tokens = limits.get("step_tokens", backend.step_tokens)
-        self.page_limit = limits.get("page_limit", backend.page_limit)
+        self.cache_bytes = backend.cache_bytes
 
 
 def engine_of(source, backend="native", precision="float32", limits=None, generation=None, **changes):
     """A fresh engine. Those of one source share a backend's pages, so use them one after the other."""
     checkpoint, opened = _opened(source, backend, precision)
     checkpoint = replace(checkpoint, generation=checkpoint.generation | (generation or {}), **changes)
-    return Engine(checkpoint, _Limited(opened, limits or {}))
+    engine = Engine(checkpoint, _Limited(opened, limits or {}))
+    engine.cache.pool.limit = (limits or {}).get("page_limit", engine.cache.pool.limit)
+    return engine
 
 
 @cache

@@ -56,7 +56,7 @@ def test_preempted_equals_alone(tiny, family, precision):
         alone = [generate(engine, [prompt], **options)[0] for prompt in prompts]
         engine = engine_of(tiny(family), precision=precision, limits={"step_tokens": 24, "page_limit": 10})
         assert generate(engine, prompts, **options) == alone
-        assert engine.scheduler.preemptions > 0 and engine.scheduler.pool.used == 0
+        assert engine.scheduler.preemptions > 0 and engine.cache.pool.used == 0
 
 
 def moved(engine, item, field, position):

@@ -115,10 +115,10 @@ def test_a_slow_or_abandoned_stream_blocks_nobody_and_frees_its_pages(tiny):
 
     closed, dropped = stream(engine, "The cat", **LONG), stream(engine, "A bee", **LONG)
     next(closed), next(dropped)
-    assert engine.scheduler.pool.used == 2
+    assert engine.cache.pool.used == 2
     closed.close()
     del dropped
-    assert engine.scheduler.pool.used == 0 and not engine.driver.step()
+    assert engine.cache.pool.used == 0 and not engine.driver.step()
 
 
 def test_a_stream_is_checked_before_it_is_read(tiny):

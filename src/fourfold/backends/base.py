@@ -31,20 +31,37 @@ class Reductions(Protocol):
     def top(self, rows: Logits, count: int, offsets: Sequence[float]) -> tuple[list[float], list[int]]: ...
 
 
-class Backend(Protocol):
-    """Runs one model's steps, for one caller at a time. Pages are numbered from 0, and the engine hands them out.
+class PageStore(Protocol):
+    """The contents of pages, which are numbered from 0 and handed out by the engine.
 
-    A page holds PAGE_TOKENS positions of every cache of one role (`ModelSpec.caches`): "own" when it is among the
-    `pages` of a decoding step, "source" when the "source" program wrote it.
+    A page holds PAGE_TOKENS positions of every cache of one role (`ModelSpec.caches`).
     """
 
-    step_tokens: int  # how many tokens make an efficient step. One sequence that cannot be split may exceed it
-    page_limit: int  # how many pages fit in memory
-
-    def run(self, program: str, batch: Batch, adapter: Adapter | None = None) -> NDArray[np.float32]:
-        """The head's output, [read tokens or sequences, width]; empty for "source". Lent until the next call."""
+    page_bytes: int
 
     def reserve(self, pages: int) -> None:
         """Make pages 0 to `pages` - 1 usable, keeping what they hold."""
 
-    def copy_page(self, source: int, target: int) -> None: ...
+    def copy(self, source: int, target: int) -> None: ...
+
+    def read(self, pages: Sequence[int]) -> NDArray[np.uint8]:
+        """A copy of their bytes, [pages, page_bytes], which only `write` can interpret."""
+
+    def write(self, pages: Sequence[int], contents: NDArray[np.uint8]) -> None: ...
+
+
+class Backend(Protocol):
+    """Runs one model's steps, for one caller at a time."""
+
+    step_tokens: int  # how many tokens make an efficient step. One sequence that cannot be split may exceed it
+    cache_bytes: int  # the memory that pages may take
+
+    @property
+    def pages(self) -> PageStore:
+        """Their role is "own" among the `pages` of a decoding step, and "source" when that program wrote them."""
+
+    @property
+    def windows(self) -> PageStore: ...
+
+    def run(self, program: str, batch: Batch, adapter: Adapter | None = None) -> NDArray[np.float32]:
+        """The head's output, [read tokens or sequences, width]; empty for "source". Lent until the next call."""

@@ -11,9 +11,8 @@ from fourfold.backends.plan import Plan, Step, Value, Weight, fuse, map_argument
 from fourfold.batch import Batch, Rows, Span
 from fourfold.model import KVCache, Transformer, ops
 
-# Ops run on shapes alone while they are traced. This batch's three row counts differ, so a shape names the rows.
+# Ops run on shapes alone while they are traced. This batch's row counts differ, so a wrong kind of rows fails there.
 _EXAMPLE = Batch([Span([0] * 3, read=range(2), source_length=3)])
-_ROWS: dict[int, Rows] = {3: "tokens", 2: "read", 1: "sequences"}
 
 
 def capture(model: Transformer, program: str) -> tuple[Plan, dict[str, Tensor]]:
@@ -21,13 +20,21 @@ def capture(model: Transformer, program: str) -> tuple[Plan, dict[str, Tensor]]:
     recorder, cache = _Recorder(model), KVCache()
     for owner, keys in model.spec.caches("source").items():  # written by an earlier step, not by this one
         k, v = (torch.empty(3, keys.heads, dim, device="meta") for dim in (keys.key_dim, keys.value_dim))
-        cache.write(owner, k, v, _EXAMPLE)
+        cache.write(owner, k, v, _EXAMPLE, "tokens")
     with ops.intercepted(recorder.record), torch.no_grad():
         model(program, _EXAMPLE, cache)
     used = {weight for step in recorder.steps for weight in step.uses(Weight)}
     return fuse(recorder.steps), {
         item.name: tensor for tensor, item in recorder.known.items() if isinstance(item, Weight) and item in used
     }
+
+
+def _rows(step: Step, count: int) -> Rows:
+    """An op's result has the rows that it names, else those of its first input, unless it pools."""
+    inherited: Rows = next((value.rows for value in step.uses(Value)), "tokens")
+    rows: Rows = "sequences" if count == 1 else step.arguments.get("rows", inherited)
+    assert [count] == _EXAMPLE.lengths(rows), f"{step.op} gives {count} rows, which are not {rows!r}"
+    return rows
 
 
 class _Recorder:
@@ -52,6 +59,6 @@ class _Recorder:
         result = op(**map_arguments(call.arguments, Tensor, lambda tensor: torch.empty(tensor.shape, device="meta")))
         output = None
         if result is not None:
-            output = self.known[result] = Value(len(self.steps), _ROWS[len(result)], result.shape[1])
+            output = self.known[result] = Value(len(self.steps), _rows(step, len(result)), result.shape[1])
         self.steps.append(Step(step.op, step.arguments, output))
         return result

@@ -19,9 +19,9 @@ def memory(root: Path = Path("/")) -> int:
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *(limit for (limit,) in limits)])
 
 
-def page_limit(page_bytes: int) -> int:
-    """How many cache pages a model may hold: a third of memory, which leaves room for weights and activations."""
-    return memory() // 3 // max(1, page_bytes)
+def cache_bytes() -> int:
+    """What a model's cache pages may take: a third of memory, which leaves room for weights and activations."""
+    return memory() // 3
 
 
 def _limits(root: Path, controller: str, *names: str) -> Iterator[list[int]]:

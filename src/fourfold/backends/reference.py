@@ -5,9 +5,9 @@ import torch
 from numpy.typing import NDArray
 
 from fourfold.backends.base import Settings
-from fourfold.backends.machine import page_limit
+from fourfold.backends.machine import cache_bytes
 from fourfold.backends.threads import torch_threads
-from fourfold.batch import PAGE_TOKENS, Batch
+from fourfold.batch import Batch
 from fourfold.families import Adapter, Checkpoint
 from fourfold.model import KVCache, Transformer
 
@@ -20,11 +20,9 @@ class ReferenceBackend:
         self.model = Transformer.pretrained(checkpoint).to(settings.device, getattr(torch, settings.precision))
         self.device = settings.device
         self.adapter: Adapter | None = None
-        caches = checkpoint.spec.caches("own") | checkpoint.spec.caches("source")
-        dtype = getattr(torch, settings.kv)
-        self.cache = KVCache(caches, dtype, settings.device)
-        values = sum(keys.heads * (keys.key_dim + keys.value_dim) for keys in caches.values())
-        self.page_limit = page_limit(PAGE_TOKENS * values * dtype.itemsize)
+        self.cache = KVCache(checkpoint.spec, getattr(torch, settings.kv), settings.device)
+        self.pages, self.windows = self.cache.pages, self.cache.windows
+        self.cache_bytes = cache_bytes()
 
     @torch.no_grad()
     def run(self, program: str, batch: Batch, adapter: Adapter | None = None) -> NDArray[np.float32]:
@@ -38,9 +36,3 @@ class ReferenceBackend:
         finally:
             self.cache.unpaged.clear()
         return np.empty((0, 0), np.float32) if output is None else output.float().cpu().numpy()
-
-    def reserve(self, pages: int) -> None:
-        self.cache.reserve(pages)
-
-    def copy_page(self, source: int, target: int) -> None:
-        self.cache.copy_page(source, target)

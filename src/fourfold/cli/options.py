@@ -121,12 +121,15 @@ LOAD = group(
     Option("threads", "Default: the cores that this process may use.", "N", count),
     Option("backend", "native (default), reference for plain PyTorch, or triton for GPU kernels.", "NAME"),
     Option("adapter", "A LoRA adapter in PEFT's layout.", "FOLDER"),
-    Option("kv", "The format of cached keys and values: float32 or bfloat16.", "NAME"),
-    Option("replay", "What a causal encoder-decoder runs on a prompt: exact (default) or full.", "NAME"),
+    Option("kv", "The format of cached keys and values: float32, bfloat16, fp8 or fp4.", "NAME"),
+    Option("replay", "What a causal encoder-decoder runs of a prompt: exact (default), window or full.", "NAME"),
     Option(
-        "prefix_cache", "Whether prompts may share cached prefixes: true (default) or false.", "VALUE", _truth_or_text
+        "prefix_cache", "Reuse shared starts of prompts: true (default), false or a folder.", "VALUE", _truth_or_text
     ),
-    Option("speculate", "Speculative decoding. Default: false.", "VALUE", _truth_or_text),
+    Option("speculate", "Guess tokens ahead: false (default), lookup, self or a draft model.", "VALUE", _truth_or_text),
+    Option("cache_memory", "For cached keys and values, such as 2GB. Default: a third of memory.", "SIZE"),
+    Option("prefix_memory", "How much of that the prefix cache may keep. Default: a quarter.", "SIZE"),
+    Option("prefix_disk", "How much the prefix cache's folder may hold. Default: 10GiB.", "SIZE"),
 )
 
 GENERATION = group(
@@ -147,6 +150,7 @@ GENERATION = group(
     Option("no_repeat_ngram_size", "Never repeat a run of this many tokens.", "N", integer),
     Option("logprobs", "Report each token's log-probability, with this many alternatives.", "N", integer),
     Option("json_schema", "Write JSON that fits this schema: a file, or the JSON itself.", "SCHEMA", json_object),
+    Option("cache_salt", "Share cached prefixes only with prompts that give the same."),
 )
 
 INPUT = Option(

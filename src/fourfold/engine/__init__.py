@@ -4,5 +4,6 @@ from fourfold.engine.core import Engine
 from fourfold.engine.inputs import Input
 from fourfold.engine.results import Generation, TokenLogprob
 from fourfold.engine.stream import Stream
+from fourfold.engine.usage import Usage
 
-__all__ = ["Engine", "Generation", "Input", "Stream", "TokenLogprob"]
+__all__ = ["Engine", "Generation", "Input", "Stream", "TokenLogprob", "Usage"]

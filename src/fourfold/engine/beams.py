@@ -3,7 +3,7 @@
 from operator import attrgetter
 
 from fourfold.backends.base import Logits, Reductions
-from fourfold.engine.pages import PagePool
+from fourfold.engine.cache import Cache
 from fourfold.engine.search import Brief, Draft, Search, dead_end
 
 _score = attrgetter("score")
@@ -17,22 +17,22 @@ class Beams(Search):
         self._reductions = reductions
         self._finished: list[Draft] = []  # best first
 
-    def advance(self, rows: Logits, pool: PagePool) -> None:
+    def advance(self, rows: Logits, cache: Cache) -> None:
         parents, options = self.histories, self.options
-        written = len(parents[0].tokens) + 1 - self._starts_at
+        written = len(parents[0].tokens) + 1 - self.prompt_length
         if written == 1:
             self._equip(parents[0])
         odds = None if options.logprobs is None else [self._odds(row) for row in rows]
         live: list[Draft] = []
         for rank, (score, place) in enumerate(zip(*self._candidates(rows), strict=True)):
             parent, token = divmod(place, rows.shape[1])
-            child = parents[parent].fork(pool)
+            child = parents[parent].fork(cache)
             child.score = score
             if odds:
                 odds[parent].record(child, token)
             self._append(child, token)
             if child.finish:
-                pool.release(child.pages)
+                cache.release(child)
                 if rank < self.width:  # the candidates after these only stand in for those that end
                     child.score /= written**options.length_penalty
                     self._finished = sorted([*self._finished, child], key=_score, reverse=True)[: self.width]
@@ -40,11 +40,14 @@ class Beams(Search):
                 live.append(child)
                 if len(live) == self.width:
                     break
+        ended = not live or not self._can_improve(live[0], written)
+        if ended:
+            cache.keep(parents[0], parents[0].cached)
         # With its parent gone, the last child to write to a shared page finds that it is its own, and copies nothing.
         for draft in parents:
-            pool.release(draft.pages)
+            cache.release(draft)
         self.histories = live
-        if not live or not self._can_improve(written):
+        if ended:
             if not self._finished:
                 raise dead_end()
             self.outputs = self._finished[: options.n]
@@ -70,11 +73,11 @@ class Beams(Search):
             rows, count, [score - float(zero) for score, zero in zip(scores, zeros, strict=True)]
         )
 
-    def _can_improve(self, written: int) -> bool:
+    def _can_improve(self, best: Draft, written: int) -> bool:
         if len(self._finished) < self.width:
             return True
         early_stopping, penalty = self.options.early_stopping, self.options.length_penalty
         if early_stopping is True:
             return False
-        length = self.rules.max_length - self._starts_at if early_stopping == "never" and penalty > 0 else written
-        return self.histories[0].score / length**penalty > self._finished[-1].score
+        length = self.rules.max_length - self.prompt_length if early_stopping == "never" and penalty > 0 else written
+        return best.score / length**penalty > self._finished[-1].score

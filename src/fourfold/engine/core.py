@@ -13,10 +13,11 @@ from fourfold.backends import Backend
 from fourfold.batch import PAGE_TOKENS, pages_for
 from fourfold.engine import reductions
 from fourfold.engine.beams import Beams
+from fourfold.engine.cache import Cache, Caching
 from fourfold.engine.driver import Driver
 from fourfold.engine.inputs import Input, blaming, checked_read, checked_segments, checked_tokens, vocabulary
 from fourfold.engine.options import Options
-from fourfold.engine.pages import Ints, PagePool
+from fourfold.engine.pages import Ints
 from fourfold.engine.passes import Pass, Reducer
 from fourfold.engine.requests import Job
 from fourfold.engine.results import Generation
@@ -24,8 +25,10 @@ from fourfold.engine.rules import Rules
 from fourfold.engine.sampling import Sampling
 from fourfold.engine.scheduler import Scheduler
 from fourfold.engine.search import Brief, Search
+from fourfold.engine.speculation import Guesser
 from fourfold.engine.stream import Stream
 from fourfold.engine.text import Speller
+from fourfold.engine.usage import Usage
 from fourfold.errors import InputError, TaskError
 from fourfold.families import Adapter, Checkpoint
 
@@ -39,14 +42,30 @@ _FEWEST_ROWS = 32
 class Engine:
     """Safe to call from several threads, whose work is then batched together."""
 
-    def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, backend: Backend, caching: Caching | None = None, guesser: Guesser | None = None
+    ) -> None:
         self.checkpoint, self.backend = checkpoint, backend
         self.spec = checkpoint.spec
         token_rows = max(_FEWEST_ROWS, _STEP_LOGITS // self.spec.vocabulary)
-        self.scheduler = Scheduler(PagePool(backend), backend.step_tokens, token_rows)
+        self.cache = Cache(self.spec, backend, caching or Caching())
+        self.scheduler = Scheduler(self.cache, backend.step_tokens, token_rows, guesser)
+        self.program = guesser.program if guesser else "tokens"  # the one that generation runs
         self.driver = Driver(self.scheduler, backend)
         self._speller = Speller(checkpoint.tokenizer) if checkpoint.tokenizer else None
         self._compiler: GrammarCompiler | None = None
+
+    def usage(self) -> Usage:
+        cache, guesser = self.cache, self.scheduler.guesser
+        pools, kept = (cache.pool, cache.windows), cache.reuse.memory if cache.reuse else None
+        return Usage(
+            *self.scheduler.counts(),
+            *(cache.pool.used, cache.pool.limit, cache.windows.used),
+            sum(pool.used * pool.store.page_bytes for pool in pools),
+            *((kept.pages, kept.window_pages, kept.bytes) if kept else (0, 0, 0)),
+            *(self.scheduler.preemptions, cache.prompt_tokens, cache.cached_tokens, cache.replayed_tokens),
+            *((guesser.drafted, guesser.accepted) if guesser else (0, 0)),
+        )
 
     def forward(
         self, program: str, inputs: Iterable[Input], adapter: Adapter | None = None, reduce: Reducer | None = None
@@ -83,7 +102,7 @@ class Engine:
     ) -> list[list[Generation]]:
         """Each prompt's `n` outputs. An encoder-decoder's prompt is its source. A `reply` starts a text of its own."""
         searches = self.prepare(prompts, options, reply)
-        self.driver.run(Job("tokens", adapter, [search for group in searches for search in group]))
+        self.driver.run(Job(self.program, adapter, [search for group in searches for search in group]))
         return [[result for search in group for result in search.results()] for group in searches]
 
     def stream(
@@ -92,7 +111,7 @@ class Engine:
         if options.n > 1:
             raise InputError(f"A stream is one text, so n cannot be {options.n}. Use generate for several.")
         (search,) = self._searches(self._brief(prompt, options, self._grammar(options), reply))
-        return Stream(self.driver, search, adapter)
+        return Stream(self.driver, search, adapter, self.program)
 
     def prepare(self, prompts: Iterable[Sequence[int]], options: Options, reply: bool = False) -> list[list[Search]]:
         """Each prompt's checked requests, for a caller who submits the job and runs `driver.step` itself."""
@@ -120,7 +139,7 @@ class Engine:
         if tokens is None:
             stated = options.max_new_tokens or max(0, (options.max_length or 0) - prompt)
             shared = prompt // PAGE_TOKENS
-            pages = shared + (self.backend.page_limit - pages_for(source) - shared) // options.beams
+            pages = shared + (self.cache.pool.limit - pages_for(source) - shared) // options.beams
             room = min(context - prompt, pages * PAGE_TOKENS + 1 - prompt)
             tokens = max(1, options.min_tokens, min(room, stated or max(options.fallback_tokens, 3 * source)))
         if prompt + tokens > context:
@@ -141,7 +160,7 @@ class Engine:
         if options.beams > 1:
             return [Beams(brief, getattr(self.backend, "reductions", reductions))]
         seed = options.seed if options.seed is not None or not options.temperature else int.from_bytes(os.urandom(16))
-        together = min(self.scheduler.max_width, (self.backend.page_limit - shared) // max(1, each))
+        together = min(self.scheduler.max_width, (self.cache.pool.limit - shared) // max(1, each))
         samples = range(options.n)
         return [Sampling(brief, samples[first : first + together], seed or 0) for first in samples[::together]]
 
@@ -169,7 +188,7 @@ class Engine:
 
     def _check_pages(self, pages: int, fix: str) -> None:
         """A request that fits when it is alone always ends, since the oldest one is never preempted."""
-        if pages > self.backend.page_limit:
+        if pages > self.cache.pool.limit:
             raise InputError(
-                f"This request may need {pages} pages of KV cache, but memory holds {self.backend.page_limit}. {fix}"
+                f"This request may need {pages} pages of KV cache, but memory holds {self.cache.pool.limit}. {fix}"
             )

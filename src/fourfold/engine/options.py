@@ -35,6 +35,7 @@ class Options:
     no_repeat_ngram_size: int = 0
     logprobs: int | None = None  # how many alternatives to give with each token's
     json_schema: Mapping[str, Any] | str | None = None
+    cache_salt: str | None = None  # prefixes are shared only among prompts with the same
 
     # What only a checkpoint or a task sets.
     max_new_tokens: int | None = None  # unlike max_tokens, these two give way to the context
@@ -96,6 +97,7 @@ _OPTIONS: dict[str, Check] = {
         "a JSON schema, as a dict or as text",
         lambda value: value if isinstance(value, Mapping | str) else None,
     ),
+    "cache_salt": ("a string", lambda value: value if isinstance(value, str) else None),
 }
 
 # transformers' names for our options.

@@ -2,24 +2,15 @@
 
 from array import array
 from heapq import heappop, heappush
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
+from fourfold.backends.base import PageStore
 from fourfold.batch import PAGE_TOKENS, pages_for
 
 Ints: TypeAlias = array  # of int32; Python 3.11 cannot subscript it
 
 _NO_PAGE = -1
 _FIRST_RESERVE = 16
-
-
-class PageStore(Protocol):
-    """The part of a backend that holds the pages' contents."""
-
-    page_limit: int
-
-    def reserve(self, pages: int) -> None: ...
-
-    def copy_page(self, source: int, target: int) -> None: ...
 
 
 class PagePool:
@@ -29,8 +20,8 @@ class PagePool:
     alone, so sharing a table costs the same however long it is.
     """
 
-    def __init__(self, store: PageStore) -> None:
-        self._store = store
+    def __init__(self, store: PageStore, limit: int) -> None:
+        self.store, self.limit = store, limit
         self._references: list[int] = []
         self._previous: list[int] = []
         self._free: list[int] = []  # a heap
@@ -41,7 +32,7 @@ class PagePool:
 
     @property
     def available(self) -> int:
-        return self._store.page_limit - self.used
+        return self.limit - self.used
 
     def extend(self, table: Ints, tokens: int) -> None:
         """Give a table room for that many tokens. The caller has checked that the pages are available."""
@@ -66,7 +57,7 @@ class PagePool:
         shared = table[index]
         previous = self._previous[shared]
         table[index] = self._take(previous)
-        self._store.copy_page(shared, table[index])
+        self.store.copy(shared, table[index])
         self._references[shared] -= 1
         if previous != _NO_PAGE:
             self._references[previous] += 1
@@ -83,6 +74,23 @@ class PagePool:
         """Empty a table, and free the pages that nothing else holds."""
         page = table[-1] if table else _NO_PAGE
         del table[:]
+        self.let_go(page)
+
+    def table_ending(self, page: int | None) -> Ints:
+        """A new table of a page and all those before it."""
+        table = array("i")
+        if page is not None:
+            self.hold(page)
+            while page != _NO_PAGE:
+                table.append(page)
+                page = self._previous[page]
+        table.reverse()
+        return table
+
+    def hold(self, page: int) -> None:
+        self._references[page] += 1
+
+    def let_go(self, page: int) -> None:
         while page != _NO_PAGE:
             self._references[page] -= 1
             if self._references[page]:
@@ -104,8 +112,8 @@ class PagePool:
         """Growing may copy the whole store, so it doubles."""
         assert wanted <= self.available
         old = len(self._references)
-        size = min(self._store.page_limit, max(self.used + wanted, 2 * old, _FIRST_RESERVE))
-        self._store.reserve(size)
+        size = min(self.limit, max(self.used + wanted, 2 * old, _FIRST_RESERVE))
+        self.store.reserve(size)
         self._references += [0] * (size - old)
         self._previous += [_NO_PAGE] * (size - old)
         self._free += range(old, size)  # larger than all the others, so it is still a heap

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fourfold.engine.pages import Ints, PagePool
+from fourfold.engine.cache import Cache
+from fourfold.engine.pages import Ints
 from fourfold.engine.requests import History, Request
 
 # Turns some of an input's output rows into as many smaller ones, given the input's index and the rows' positions.
@@ -23,9 +24,10 @@ class Pass(Request):
     def __init__(self, tokens: Ints, source: Ints | None, read: range, index: int, reduce: Reducer | None) -> None:
         super().__init__(History(tokens, array("i")), source)
         self.read = self._wanted = read
+        self.prompt_length = read.start + 1
         self._index, self._reduce = index, reduce
 
-    def advance(self, rows: NDArray[np.float32], pool: PagePool) -> None:
+    def advance(self, rows: NDArray[np.float32], cache: Cache) -> None:
         read = self.read
         count = len(read) if self.pooled else len(rows)
         if self._reduce:
@@ -37,6 +39,8 @@ class Pass(Request):
             if not first:
                 self.output = np.empty((len(read), *rows.shape[1:]), rows.dtype)
             self.output[first : first + count] = rows
+        if count == len(read):
+            cache.keep(self.histories[0], self._wanted.start)
         self.read = read[count:]
         self.done = not self.read
 

@@ -5,11 +5,18 @@ from __future__ import annotations
 from array import array
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-from fourfold.engine.pages import Ints, PagePool
+from fourfold.engine.pages import Ints
+from fourfold.engine.replay import Replay
+from fourfold.engine.windows import Window
 from fourfold.families import Adapter
+
+if TYPE_CHECKING:
+    from fourfold.engine.cache import Cache
+
+_NO_REPLAY = Replay()
 
 
 @dataclass(slots=True)
@@ -19,6 +26,10 @@ class History:
     tokens: Ints
     pages: Ints
     cached: int = 0
+    window: Window = field(default_factory=Window)
+    replay: Replay = _NO_REPLAY
+    names: list[bytes] = field(default_factory=list)  # in the prefix cache, of each number of its pages. Empty: unused
+    marks: tuple[int, ...] = ()  # the numbers of pages after which its windows are saved there
 
 
 class Request:
@@ -33,13 +44,18 @@ class Request:
     pooled = False  # whether the rows that it reads become one
     decoding = False  # whether each sequence lacks only its last token
     done = False
+    salt: str | None = None  # it shares prefixes only with requests that have the same
+    cached_tokens: int | None = None  # found in the prefix cache, once it has started
+    speculative = False  # whether `advance` can take rows for guesses
+    guess: Sequence[int] = ()  # the tokens that follow its last in this step
 
     def __init__(self, history: History, source: Ints | None = None) -> None:
         self.histories: Sequence[History] = [history]
         self.source = source
+        self.prompt_length = self.max_length = len(history.tokens)
         self.source_pages = array("i")
 
-    def advance(self, rows: Any, pool: PagePool) -> None:
+    def advance(self, rows: Any, cache: Cache) -> None:
         """Take a step's output for this request, which is only lent. Set `done` when no more is needed."""
         raise NotImplementedError
 

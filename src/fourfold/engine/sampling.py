@@ -9,8 +9,8 @@ import numpy as np
 
 from fourfold.backends.base import Logits
 from fourfold.engine import reductions
+from fourfold.engine.cache import Cache
 from fourfold.engine.options import Options
-from fourfold.engine.pages import PagePool
 from fourfold.engine.search import Brief, Draft, Search, dead_end
 
 
@@ -51,31 +51,34 @@ class Sampling(Search):
     def __init__(self, brief: Brief, samples: range, seed: int) -> None:
         super().__init__(brief, len(samples))
         self._samples, self._seed = samples, seed
+        self.speculative = self.width == 1
         self.outputs = list(self.histories)
         self._numbers = list(samples)  # of those still being written
 
-    def advance(self, rows: Logits, pool: PagePool) -> None:
+    def advance(self, rows: Logits, cache: Cache) -> None:
         drafts = self.histories
-        if len(drafts[0].tokens) == self._starts_at:
+        if len(drafts[0].tokens) == self.prompt_length:
             self._equip(drafts[0])
             if self.width > 1:
-                drafts += [drafts[0].fork(pool) for _ in range(self.width - 1)]
+                drafts += [drafts[0].fork(cache) for _ in range(self.width - 1)]
                 self.outputs = list(drafts)
                 for draft, number in zip(drafts, self._numbers, strict=True):
                     self._extend(draft, rows[0].copy(), number)
-                return self._sweep(pool)
+                return self._sweep(cache)
         finished = False
         for index, draft in enumerate(drafts):
             self._extend(draft, rows[index], self._numbers[index])
+            if self.guess:
+                self._verify(draft, rows[1:])
             finished = finished or draft.finish is not None
         if finished:
-            self._sweep(pool)
+            self._sweep(cache)
 
     def repair(self) -> None:
         old, draft = self.outputs[0], self._blank()
         if self.width == 1:
             # A stream may have shown these tokens, so they are kept. Whatever followed from them is worked out again.
-            written = old.tokens[self._starts_at :]
+            written = old.tokens[self.prompt_length :]
             self._equip(draft)
             for token in written:
                 self._append(draft, token)
@@ -84,6 +87,14 @@ class Sampling(Search):
                 draft.logprobs = old.logprobs[1]
         self.outputs, self.histories, self._numbers = [draft], [draft], list(self._samples)
         self.done = draft.finish is not None
+
+    def _verify(self, draft: Draft, rows: Logits) -> None:
+        """Go on while the token just chosen is the one that was guessed. What the rest wrote will be overwritten."""
+        for guess, row in zip(self.guess, rows, strict=True):
+            if draft.finish or draft.tokens[-1] != guess:
+                break
+            self._extend(draft, row, self._numbers[0])
+        draft.cached = len(draft.tokens) - 1
 
     def _extend(self, draft: Draft, row: Logits, number: int) -> None:
         options, position = self.options, len(draft.tokens)
@@ -100,11 +111,12 @@ class Sampling(Search):
             odds.record(draft, token)
         self._append(draft, token)
 
-    def _sweep(self, pool: PagePool) -> None:
+    def _sweep(self, cache: Cache) -> None:
         live = [index for index, draft in enumerate(self.histories) if not draft.finish]
         for draft in self.histories:
             if draft.finish:
-                pool.release(draft.pages)
+                cache.keep(draft, draft.cached)
+                cache.release(draft)
         self.histories = [self.histories[index] for index in live]
         self._numbers = [self._numbers[index] for index in live]
         self.done = not live

@@ -5,18 +5,20 @@ every decoding sequence gets its one token first, and prompts fill what is left.
 from any thread; the rest is for one caller at a time, who alternates `plan` and `finish`.
 """
 
-from array import array
 from collections import deque
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from fourfold.batch import PAGE_TOKENS, Span, pages_for
-from fourfold.engine.pages import PagePool
+from fourfold.batch import Span
+from fourfold.engine.cache import Cache
+from fourfold.engine.pages import Ints
 from fourfold.engine.requests import History, Job, Request
+from fourfold.engine.speculation import Guesser
 from fourfold.families import Adapter
 
 _NONE, _ONE = range(0), range(1)
+_GUESSING_TOKENS = 24  # a decoding step of more is limited by arithmetic, so wrong guesses would cost their full price
 
 
 @dataclass(slots=True)
@@ -27,6 +29,7 @@ class Step:
     rows_left: int
     spans: list[Span]
     readers: list[tuple[Request, int]]  # each request in the step, with its number of output rows
+    pieces: list[tuple[Request, History]] = field(default_factory=list)  # of prompts
 
 
 class _Lane:
@@ -44,10 +47,11 @@ def _lane_key(job: Job) -> Hashable:
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, step_tokens: int, token_rows: int) -> None:
+    def __init__(self, cache: Cache, step_tokens: int, token_rows: int, guesser: Guesser | None = None) -> None:
         """`token_rows` bounds the rows that one step reads from the "tokens" head, each as wide as the vocabulary."""
-        self.pool, self.step_tokens, self.token_rows = pool, step_tokens, token_rows
+        self.cache, self.step_tokens, self.token_rows, self.guesser = cache, step_tokens, token_rows, guesser
         self.max_width = max(1, min(step_tokens // 2, token_rows))  # half of a step is kept for prompts
+        self.prompt_tokens = step_tokens  # the most in a step that also decodes: fewer keep decoding steadier
         self.preemptions = 0
         self._jobs: dict[Job, None] = {}  # all else can be rebuilt from these
         self._inbox: deque[Job] = deque()  # submitted or cancelled since the last step
@@ -55,6 +59,12 @@ class Scheduler:
         self._holders: dict[Request, None] = {}  # the requests that hold pages, oldest first
         self._starved: _Lane | None = None  # it waits for pages, so no other lane may start a request with them
         self._last_served: _Lane | None = None  # it was given pages last, so it cannot hold up the others
+
+    def counts(self) -> tuple[int, int]:
+        """How many requests are running, and how many wait. For any thread."""
+        jobs = {*self._jobs.copy(), *self._inbox.copy()}
+        running = sum(len(lane.running) for lane in list(self._lanes.values()))
+        return running, sum(len(job.waiting) for job in jobs if not job.cancelled)
 
     def submit(self, job: Job) -> None:
         self._inbox.append(job)
@@ -93,11 +103,13 @@ class Scheduler:
 
     def finish(self, step: Step, output: Any) -> None:
         """Hand each request its rows of the step's output."""
+        for request, history in step.pieces:
+            self.cache.filled(request, history)
         first = 0
         for request, rows in step.readers:
             if rows and request.job.error is None:
                 try:
-                    request.advance(output[first : first + rows], self.pool)
+                    self._advance(request, output[first : first + rows])
                 except Exception as error:
                     request.job.error = error
                     self._drop(request.job)
@@ -118,21 +130,31 @@ class Scheduler:
 
     def recover(self) -> None:
         """Rebuild the queues and the pool after a step was cut short at any point. The cache is computed again."""
-        self.pool.clear()
+        self.cache.clear()
+        if self.guesser:
+            self.guesser.clear()
         self._lanes, self._holders, self._starved = {}, {}, None
         for job in list(self._jobs):
             for request in () if job.cancelled or job.error else job.requests:
                 if not request.done:
                     request.repair()
-                request.source_pages = array("i")
-                for history in request.histories:
-                    history.pages, history.cached = array("i"), 0
+                self.cache.forget(request)
+                request.guess = ()
             job.waiting = deque(request for request in job.requests if not request.done)
             job.unfinished = len(job.waiting)
             if job.cancelled or job.ended():
                 del self._jobs[job]
             else:
                 self._enqueue(job)
+
+    def _advance(self, request: Request, rows: Any) -> None:
+        if not (self.guesser and request.guess):
+            return request.advance(rows, self.cache)
+        tokens = request.histories[0].tokens
+        length = len(tokens)
+        request.advance(rows, self.cache)
+        self.guesser.note(request, len(request.guess), len(tokens) - length - 1)
+        request.guess = ()
 
     def _plan_lane(self, lane: _Lane) -> Step:
         if lane.has_sources and lane.queue and not (lane.just_encoded and lane.running):
@@ -141,14 +163,16 @@ class Scheduler:
                 lane.just_encoded = True
                 return step
         lane.just_encoded = False
-        rows = self.token_rows if lane.program == "tokens" else self.step_tokens
+        rows = self.token_rows if lane.program in ("tokens", "verify") else self.step_tokens
         step = Step(lane.program, lane.adapter, self.step_tokens, rows, [], [])
-        behind = []
+        behind, guesses = [], self._guesses(lane, step)
         for request in list(lane.running):
             if not request.decoding:
                 behind.append(request)
             elif request in lane.running:  # an older one may just have taken its pages
-                self._add_next_tokens(step, request)
+                self._add_next_tokens(step, request, guesses.get(request))
+        if step.spans:
+            step.tokens_left = min(step.tokens_left, self.prompt_tokens)
         for request in behind:
             if request in lane.running:
                 self._add_chunk(step, request)
@@ -160,6 +184,12 @@ class Scheduler:
                 break
             (self._add_next_tokens if request.decoding else self._add_chunk)(step, request)
         return step
+
+    def _guesses(self, lane: _Lane, step: Step) -> dict[Request, Ints]:
+        room = min(_GUESSING_TOKENS, step.tokens_left, step.rows_left) - lane.width
+        if not self.guesser or room <= 0:
+            return {}
+        return self.guesser.guess([each for each in lane.running if each.decoding and each.speculative], room)
 
     def _plan_sources(self, lane: _Lane) -> Step:
         step = Step("source", lane.adapter, self.step_tokens, 0, [], [])
@@ -181,22 +211,20 @@ class Scheduler:
         assert request.read is not None
         return len(request.histories[0].tokens) <= step.tokens_left and len(request.read) <= step.rows_left
 
-    def _add_next_tokens(self, step: Step, request: Request) -> None:
-        histories = request.histories
+    def _add_next_tokens(self, step: Step, request: Request, guess: Ints | None = None) -> None:
+        histories, cache = request.histories, self.cache
         for history in histories:
-            while not self.pool.open(history.pages, history.cached):
+            while not cache.open(history, history.cached + 1):
                 youngest = next(reversed(self._holders))
                 self._preempt(youngest)
                 if youngest is request:
                     return
-        length = len(request.source) if request.source else 0
-        for history in histories:
-            start = history.cached
-            step.spans.append(
-                Span(history.tokens[start:], _ONE, start, history.pages, None, length, request.source_pages)
-            )
-            history.cached = start + 1
         count = len(histories)
+        if guess and cache.open(history, history.cached + 1 + len(guess)):
+            request.guess, count = guess, 1 + len(guess)
+            step.spans.append(cache.span(request, history, history.tokens[-1:] + guess, range(count)))
+        else:
+            step.spans += [cache.span(request, history, history.tokens[-1:], _ONE) for history in histories]
         step.readers.append((request, count))
         step.tokens_left -= count
         step.rows_left -= count
@@ -221,17 +249,13 @@ class Scheduler:
                 return
         last = min(end, wanted.stop)
         read = range(first - start, last - start) if first < last else _NONE
-        segments = request.segments and request.segments[start:end]
-        length = len(request.source) if request.source else 0
-        step.spans.append(
-            Span(history.tokens[start:end], read, start, history.pages, segments, length, request.source_pages)
-        )
+        step.spans.append(self.cache.span(request, history, history.tokens[start:end], read))
+        if request.paged:
+            step.pieces.append((request, history))
         step.readers.append((request, 1 if request.pooled else len(read)))
         step.tokens_left -= end - start
         step.rows_left -= len(read)
-        history.cached = end
-        if request.read is None:
-            request.decoding = all(each.cached >= len(each.tokens) - 1 for each in request.histories)
+        request.decoding = _lacks_only_last(request)
 
     def _start(self, lane: _Lane, request: Request) -> bool:
         """Move the request at the head of the lane's queue to those running, if there is room for it."""
@@ -248,25 +272,15 @@ class Scheduler:
         return True
 
     def _give_pages(self, lane: _Lane, request: Request) -> bool:
-        """Pages for all its present tokens at once, so that a prompt never stalls halfway."""
         if self._starved not in (None, lane):
             return False
-        leader, *others = request.histories
-        length, source = len(leader.tokens), len(request.source or ())
-        shared = [_common_pages(leader, other) for other in others]
-        needed = pages_for(source) + pages_for(length) * len(request.histories) - sum(shared)
         # A spare page for each request that is running keeps this one from being preempted straight away.
-        if needed + len(self._holders) > self.pool.available:
+        if not self.cache.admit(request, lane.queue[0], spare=len(self._holders)):
             if lane is not self._last_served:
                 self._starved = lane
             return False
         self._starved, self._last_served = None, lane
-        self.pool.extend(request.source_pages, source)
-        self.pool.extend(leader.pages, length)
-        for other, pages in zip(others, shared, strict=True):
-            other.pages, other.cached = self.pool.share(leader.pages, pages), pages * PAGE_TOKENS
-            self.pool.extend(other.pages, length)
-        request.decoding = request.read is None and length == 1
+        request.decoding = _lacks_only_last(request)
         return True
 
     def _enqueue(self, job: Job) -> None:
@@ -281,10 +295,9 @@ class Scheduler:
         lane.width -= request.width
         if request.paged:
             del self._holders[request]
-            self.pool.release(request.source_pages)
-            for history in request.histories:
-                self.pool.release(history.pages)
-                history.cached = 0
+            self.cache.dismiss(request)
+        if self.guesser:
+            self.guesser.dismiss(request)
         return lane
 
     def _preempt(self, request: Request) -> None:
@@ -317,11 +330,5 @@ class Scheduler:
         del self._jobs[job]
 
 
-def _common_pages(first: History, second: History) -> int:
-    """How many whole pages two sequences of one length agree on, short of their last token."""
-    most = (len(first.tokens) - 1) // PAGE_TOKENS
-    for page in range(most):
-        tokens = slice(page * PAGE_TOKENS, (page + 1) * PAGE_TOKENS)
-        if first.tokens[tokens] != second.tokens[tokens]:
-            return page
-    return most
+def _lacks_only_last(request: Request) -> bool:
+    return request.read is None and all(each.cached >= len(each.tokens) - 1 for each in request.histories)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from fourfold.backends.base import Logits
 from fourfold.engine import reductions
+from fourfold.engine.cache import Cache
 from fourfold.engine.options import Options
-from fourfold.engine.pages import Ints, PagePool
+from fourfold.engine.pages import Ints
 from fourfold.engine.requests import History, Request
 from fourfold.engine.results import FinishReason, Generation, TokenLogprob
 from fourfold.engine.rules import Rules
@@ -30,10 +31,14 @@ class Draft(History):
     grammar: Grammar | None = None
     logprobs: Any = None  # (the last token's, all before it): a linked list, which forks share
 
-    def fork(self, pool: PagePool) -> Draft:
-        transcript, grammar = self.transcript and self.transcript.fork(), self.grammar and self.grammar.fork()
-        pages = pool.share(self.pages)
-        return Draft(self.tokens[:], pages, self.cached, None, self.score, transcript, grammar, self.logprobs)
+    def fork(self, cache: Cache) -> Draft:
+        child = Draft(self.tokens[:], self.pages, window=self.window, score=self.score, logprobs=self.logprobs)
+        child.transcript, child.grammar = (
+            self.transcript and self.transcript.fork(),
+            self.grammar and self.grammar.fork(),
+        )
+        cache.fork(self, child)
+        return child
 
 
 @dataclass(slots=True)
@@ -56,18 +61,19 @@ class Search(Request):
     def __init__(self, brief: Brief, width: int) -> None:
         self.brief, self.width = brief, width
         self.options, self.rules = brief.options, brief.rules
-        self._starts_at = len(brief.prompt)
         super().__init__(self._blank(), brief.source)
+        self.max_length, self.salt = self.rules.max_length, self.options.cache_salt
 
     def results(self) -> list[Generation]:
         brief, results = self.brief, []
         for draft in self.outputs:
             assert draft.finish is not None
-            tokens = draft.tokens[self._starts_at :].tolist()
+            tokens = draft.tokens[self.prompt_length :].tolist()
             spoken = tokens[:-1] if tokens[-1] in self.options.end else tokens
             text = brief.speller.whole(spoken, self.options.stop, brief.continues) if brief.speller else ""
             logprobs = None if self.options.logprobs is None else self._logprobs(draft)
-            results.append(Generation(text, tokens, draft.finish, len(brief.source or brief.prompt), 0, logprobs))
+            counts = len(brief.source or brief.prompt), self.cached_tokens or 0
+            results.append(Generation(text, tokens, draft.finish, *counts, logprobs))
         return results
 
     def _blank(self) -> Draft:

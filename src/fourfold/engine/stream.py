@@ -17,9 +17,9 @@ class Stream(Iterator[str]):
     The reader turns tokens into text, and holds nothing between pieces, so a slow one delays nobody else.
     """
 
-    def __init__(self, driver: Driver, search: Search, adapter: Adapter | None) -> None:
+    def __init__(self, driver: Driver, search: Search, adapter: Adapter | None, program: str) -> None:
         self._search = search
-        self._pieces = _pieces(driver, search, adapter)
+        self._pieces = _pieces(driver, search, adapter, program)
 
     def __next__(self) -> str:
         return next(self._pieces)
@@ -33,8 +33,8 @@ class Stream(Iterator[str]):
         return self._search.results()[0] if self._search.done else None
 
 
-def _pieces(driver: Driver, search: Search, adapter: Adapter | None) -> Generator[str, None, None]:
-    job, brief = Job("tokens", adapter, [search]), search.brief
+def _pieces(driver: Driver, search: Search, adapter: Adapter | None, program: str) -> Generator[str, None, None]:
+    job, brief = Job(program, adapter, [search]), search.brief
     if not isinstance(search, Sampling):  # the best beam is not known until the end
         driver.run(job)
         yield from filter(None, [search.results()[0].text])

@@ -95,7 +95,7 @@ def open_checkpoint(source: str | Path) -> Checkpoint:
         family=found["family"],
         spec=spec,
         precision=found["precision"],
-        fingerprint=storage.digest(entry.name, *weights.values(), storage.code_digest("families", "spec.py")),
+        fingerprint=storage.digest(entry.name, *weights.values(), storage.code_digest("families", "spec")),
         tokenizer=tokenizer,
         input_limit=min(limit, spec.context),
         generation=found["generation"],
@@ -131,7 +131,7 @@ def _open_tokenizer(folder: Path) -> Tokenizer | None:
 
 def _key(folder: Path, content: dict[Path, str]) -> str:
     named = [(str(path.relative_to(folder)), digest) for path, digest in content.items()]
-    return storage.digest(named, storage.code_digest("families", "spec.py"), _library_versions())
+    return storage.digest(named, storage.code_digest("families", "spec"), _library_versions())
 
 
 @cache

@@ -16,7 +16,7 @@ _NAMED_BY: dict[HeadName, tuple[str, ...]] = {
 def narrow(spec: ModelSpec, architectures: list[str], stored: Stored | None, embeds: bool) -> ModelSpec:
     """`embeds` is for sentence-transformers' checkpoints, which often name a head that they have dropped."""
     named = {head for head, endings in _NAMED_BY.items() if any(name.endswith(endings) for name in architectures)}
-    if spec.encoder and spec.decoder:
+    if spec.architecture == "encoder-decoder":
         spec = _stacks(spec, "tags" in named or any(a.endswith("EncoderModel") for a in architectures), named, stored)
     last = {name: _tensors(stored, name, len(head.layers) - 1) for name, head in spec.heads.items()}
     heads: dict[HeadName, Head] = {}

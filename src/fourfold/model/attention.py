@@ -1,38 +1,19 @@
 """Attention as one softmax over a list of sources, and the projections that write keys and values."""
 
 import math
-from dataclasses import dataclass, field
 from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
 
 from fourfold import spec
-from fourfold.batch import Batch
+from fourfold.batch import Rows
 from fourfold.model import ops
 from fourfold.model.basic import Linear, Sublayer, optional_norm, parameter
-from fourfold.model.cache import KVCache
+from fourfold.model.parts import Context, builds
 
 
-@dataclass
-class Context:
-    """What the layers of one pass share."""
-
-    batch: Batch
-    cache: KVCache
-    distance_bias: Tensor | None = None
-    relative_positions: Tensor | None = None
-    rotations: dict[spec.Rotary, Tensor] = field(default_factory=dict)
-
-    def rotate(self, x: Tensor, keys: spec.Keys) -> Tensor:
-        if keys.rotary is None:
-            return x
-        if keys.rotary not in self.rotations:
-            self.rotations[keys.rotary] = ops.rotation(x, self.batch, keys.rotary)
-        return ops.rotate(x, self.rotations[keys.rotary], keys.key_dim)
-
-
-def _split(x: Tensor, widths: list[int]) -> list[Tensor]:
+def split(x: Tensor, widths: list[int]) -> list[Tensor]:
     return [ops.columns(x, start, width) for start, width in zip(accumulate(widths, initial=0), widths, strict=False)]
 
 
@@ -40,6 +21,7 @@ def _kv_widths(keys: spec.Keys) -> list[int]:
     return [keys.heads * keys.key_dim, keys.heads * keys.value_dim]
 
 
+@builds(spec.Attention)
 class Attention(Sublayer):
     """`input` projects each source's query, then the layer's own keys and values if it has any."""
 
@@ -49,42 +31,48 @@ class Attention(Sublayer):
         keys = [source.keys for source in attention.sources]
         self.widths = [attention.heads * each.key_dim for each in keys]
         if attention.own:
-            self.widths += _kv_widths(attention.own.keys)
+            self.widths += self.written_widths(attention.own.keys)
             self.key_norm = optional_norm(attention.own.keys.norm, attention.own.keys.key_dim)
         self.query_norms = nn.ModuleList(optional_norm(each.norm, each.key_dim) for each in keys)
         self.input = Linear(width, sum(self.widths), attention.input_bias)
         self.output = Linear(attention.heads * sum(each.value_dim for each in keys), width, attention.output_bias)
 
-    def forward(self, x: Tensor, context: Context, only_read: bool = False) -> Tensor:
-        """With `only_read`, every token writes its keys and values, but only the tokens that are read go on."""
-        batch, cache, sources = context.batch, context.cache, self.spec.sources
-        projected = _split(self.input(self.input_norm(x)), self.widths)
+    def written_widths(self, keys: spec.Keys) -> list[int]:
+        """Those of the projections that `write` takes."""
+        return _kv_widths(keys)
+
+    def write(self, projected: list[Tensor], keys: spec.Keys, context: Context) -> None:
+        k, v = projected
+        context.store(context.rotate(self.key_norm(k), keys), v, self.name, keys)
+
+    def forward(self, x: Tensor, context: Context, rows: Rows) -> Tensor:
+        """Every row of x writes its keys and values, but only `rows` go on."""
+        sources = self.spec.sources
+        projected = split(self.input(self.input_norm(x)), self.widths)
         if own := self.spec.own:
-            k, v = projected[-2:]
-            ops.store(context.rotate(self.key_norm(k), own.keys), v, batch, cache, self.name, own.keys)
-        parts = []
-        for source, norm, q in zip(sources, self.query_norms, projected, strict=False):
-            q = context.rotate(norm(q), source.keys)
-            parts.append(
-                ops.attend(
-                    ops.select(q, batch) if only_read else q,
-                    batch,
-                    cache,
-                    source.owner or self.name,
-                    source.keys,
-                    source.visibility,
-                    self.spec.scale,
-                    rows="read" if only_read else "tokens",
-                    cross=self.cross,
-                    distance_bias=None if source.owner else context.distance_bias,
-                    partial=len(sources) > 1,
-                )
+            self.write(projected[len(sources) :], own.keys, context)
+        sets = zip(sources, self.query_norms, projected, strict=False)
+        *queries, x = context.narrow(rows, *(context.rotate(norm(q), source.keys) for source, norm, q in sets), x)
+        parts = [
+            ops.attend(
+                q,
+                context.batch,
+                context.cache,
+                source.owner or self.name,
+                source.keys,
+                source.visibility,
+                self.spec.scale,
+                rows,
+                cross=self.cross,
+                distance_bias=None if source.owner else context.distance_bias,
+                partial=len(sources) > 1,
             )
-        mixed = ops.merge(parts, self.spec.heads) if len(parts) > 1 else parts[0]
-        x = ops.select(x, batch) if only_read else x
-        return self.join(x, self.output(mixed))
+            for source, q in zip(sources, queries, strict=True)
+        ]
+        return self.join(x, self.output(ops.merge(parts, self.spec.heads) if len(parts) > 1 else parts[0]))
 
 
+@builds(spec.Memory)
 class Memory(nn.Module):
     """Projects the encoder's output into keys and values for the decoder."""
 
@@ -95,8 +83,8 @@ class Memory(nn.Module):
         self.key_norm = optional_norm(memory.keys.norm, memory.keys.key_dim)
 
     def forward(self, encoded: Tensor, context: Context) -> None:
-        k, v = _split(self.input(encoded), _kv_widths(self.keys))
-        ops.store(context.rotate(self.key_norm(k), self.keys), v, context.batch, context.cache, self.name, self.keys)
+        k, v = split(self.input(encoded), _kv_widths(self.keys))
+        context.store(context.rotate(self.key_norm(k), self.keys), v, self.name, self.keys)
 
 
 @ops.op

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from fourfold import spec
-from fourfold.batch import Batch
 from fourfold.model import ops
+from fourfold.model.parts import Context, build, builds
 
 
 def parameter(*shape: int) -> nn.Parameter:
@@ -37,6 +37,7 @@ class LowRank(nn.Module):
         return ops.linear(ops.linear(x, self.down, None), self.up, None)
 
 
+@builds(spec.Norm)
 class Norm(nn.Module):
     def __init__(self, norm: spec.Norm, width: int) -> None:
         super().__init__()
@@ -49,7 +50,7 @@ class Norm(nn.Module):
 
 
 def optional_norm(norm: spec.Norm | None, width: int) -> nn.Module:
-    return Norm(norm, width) if norm else nn.Identity()
+    return build(norm, width) if norm else nn.Identity()
 
 
 class Sublayer(nn.Module):
@@ -65,6 +66,7 @@ class Sublayer(nn.Module):
         return self.total_norm(ops.add(self.output_norm(update), x))
 
 
+@builds(spec.FeedForward)
 class FeedForward(Sublayer):
     def __init__(self, feed_forward: spec.FeedForward, width: int) -> None:
         super().__init__(feed_forward.norms, width)
@@ -77,6 +79,7 @@ class FeedForward(Sublayer):
         return self.join(x, self.output(inner))
 
 
+@builds(spec.Embedding)
 class Embedding(nn.Module):
     def __init__(self, embedding: spec.Embedding, width: int) -> None:
         super().__init__()
@@ -86,7 +89,8 @@ class Embedding(nn.Module):
         self.positions = parameter(embedding.positions, width) if embedding.positions else None
         self.norm = optional_norm(embedding.norm, width)
 
-    def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
+    def forward(self, tokens: Tensor, context: Context) -> Tensor:
+        batch = context.batch
         x = ops.lookup(tokens, batch, "tokens", scale=self.spec.scale)
         if self.segments is not None:
             x = ops.add(ops.lookup(self.segments, batch, "segments"), x)

@@ -2,70 +2,110 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from fourfold.batch import PAGE_TOKENS, Batch, pages_for
-from fourfold.spec import Keys
+from fourfold.batch import PAGE_TOKENS, Batch, Rows, Span
+from fourfold.spec import Entries, Keys, ModelSpec
 
 
-class KVCache:
-    """Keys and values by owner.
+class Pages:
+    """One pool: for each owner, its keys and its values, each [pages, slots, heads, dim]."""
 
-    An owner named in `paged` writes to pages, which outlive the step. Any other keeps just the tensors it was last
-    given, with their gradients: that serves encoders, and a whole model when it is trained.
-    """
+    def __init__(self, caches: Mapping[str, Keys], dtype: torch.dtype, device: torch.device | str) -> None:
+        def empty(owner: str, dim: int) -> Tensor:
+            keys, slots = caches[owner], -(-PAGE_TOKENS // self.ratios[owner])
+            kind = torch.float32 if isinstance(keys, Entries) else dtype
+            return torch.zeros(0, slots, keys.heads, dim, dtype=kind, device=device)
 
-    def __init__(
-        self,
-        paged: Mapping[str, Keys] | None = None,
-        dtype: torch.dtype = torch.float32,
-        device: torch.device | str = "cpu",
-    ) -> None:
-        def empty(heads: int, dim: int) -> Tensor:
-            return torch.zeros(0, PAGE_TOKENS, heads, dim, dtype=dtype, device=device)
-
-        self.pages = {
-            owner: (empty(keys.heads, keys.key_dim), empty(keys.heads, keys.value_dim))
-            for owner, keys in (paged or {}).items()
+        self.ratios = {owner: keys.ratio if isinstance(keys, Entries) else 1 for owner, keys in caches.items()}
+        self.tensors = {
+            owner: (empty(owner, keys.key_dim), empty(owner, keys.value_dim)) for owner, keys in caches.items()
         }
-        self.unpaged: dict[str, list[tuple[Tensor, Tensor]]] = {}
+        self._sizes = [pool.shape[1:].numel() * pool.itemsize for pool in self._pools()]
+        self.page_bytes = sum(self._sizes)
 
     def reserve(self, pages: int) -> None:
         def grown(pool: Tensor) -> Tensor:
             return torch.cat([pool, pool.new_zeros(max(0, pages - len(pool)), *pool.shape[1:])])
 
-        for owner, (k, v) in self.pages.items():
-            self.pages[owner] = grown(k), grown(v)
+        for owner, (k, v) in self.tensors.items():
+            self.tensors[owner] = grown(k), grown(v)
 
-    def copy_page(self, source: int, target: int) -> None:
-        for pools in self.pages.values():
-            for pool in pools:
-                pool[target] = pool[source]
+    def copy(self, source: int, target: int) -> None:
+        for pool in self._pools():
+            pool[target] = pool[source]
+
+    def read(self, pages: Sequence[int]) -> NDArray[np.uint8]:
+        parts = [pool[list(pages)].flatten(1).view(torch.uint8).cpu() for pool in self._pools()]
+        return torch.cat([torch.empty(len(pages), 0, dtype=torch.uint8), *parts], dim=1).numpy()
+
+    def write(self, pages: Sequence[int], contents: NDArray[np.uint8]) -> None:
+        for pool, part in zip(self._pools(), np.split(contents, np.cumsum(self._sizes), axis=1), strict=False):
+            pool[list(pages)] = torch.tensor(part).view(pool.dtype).view(-1, *pool.shape[1:]).to(pool.device)
+
+    def slots(self, owner: str, table: Sequence[int], positions: range) -> tuple[list[int], list[int]]:
+        """The page and the slot of each position that ends a group of the owner's `ratio`."""
+        ratio = self.ratios[owner]
+        ends = positions[(-1 - positions.start) % ratio :: ratio]
+        return [table[end // PAGE_TOKENS] for end in ends], [end % PAGE_TOKENS // ratio for end in ends]
+
+    def _pools(self) -> list[Tensor]:
+        return [pool for pair in self.tensors.values() for pool in pair if pool.shape[-1]]
+
+
+class KVCache:
+    """Keys and values by owner.
+
+    Given a model, its caches are written to pages, which outlive the step. Any other owner keeps just the tensors it
+    was last given, with their gradients: that serves encoders, and a whole model when it is trained.
+    """
+
+    def __init__(
+        self, model: ModelSpec | None = None, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
+    ) -> None:
+        self.pages = Pages(model.caches("own") | model.caches("source") if model else {}, dtype, device)
+        self.windows = Pages(model.caches("window") if model else {}, dtype, device)
+        self.unpaged: dict[str, list[tuple[Tensor, Tensor]]] = {}
 
     def write(
         self,
         owner: str,
-        k: Tensor,  # [tokens, kv_heads, key_dim]
-        v: Tensor,  # [tokens, kv_heads, value_dim]
+        k: Tensor,  # [rows, kv_heads, key_dim]
+        v: Tensor,  # [rows, kv_heads, value_dim]
         batch: Batch,
+        rows: Rows,
     ) -> None:
-        if owner not in self.pages:
-            lengths = batch.lengths("tokens")
-            self.unpaged[owner] = list(zip(k.split(lengths), v.split(lengths), strict=True))
+        """Of `Entries` with a ratio, pages take only the rows that end a group."""
+        lengths, store = batch.lengths(rows), self._store(owner)
+        parts = list(zip(k.split(lengths), v.split(lengths), strict=True))
+        if store is None:
+            self.unpaged[owner] = parts
             return
-        slots = [
-            span.pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
-            for span in batch.spans
-            for position in range(span.start, span.stop)
-        ]
-        for pool, new in zip(self.pages[owner], (k, v), strict=True):
-            pool.flatten(0, 1)[slots] = new.to(pool.dtype)
+        for span, pair in zip(batch.spans, parts, strict=True):
+            positions = span.positions(rows)
+            fresh = range(max(positions.start, span.kept if store is self.pages else 0), positions.stop)
+            slots = store.slots(owner, span.pages if store is self.pages else span.windows, fresh)
+            ratio = store.ratios[owner]
+            first = fresh.start - positions.start + (-1 - fresh.start) % ratio
+            for pool, new in zip(store.tensors[owner], pair, strict=True):
+                pool[slots] = new[first::ratio].to(pool.dtype)
 
-    def read(self, owner: str, span: int, pages: Sequence[int], length: int) -> tuple[Tensor, Tensor]:
-        """Keys and values at a span's first `length` positions, each [length, kv_heads, dim]."""
-        if owner not in self.pages:
-            return self.unpaged[owner][span]
-        used = list(pages[: pages_for(length)])
-        k, v = self.pages[owner]
-        return k[used].flatten(0, 1)[:length], v[used].flatten(0, 1)[:length]
+    def floor(self, owner: str, span: Span) -> int:
+        """The first position that may be read."""
+        return span.floor(owner) if owner in self.windows.tensors else 0
+
+    def read(self, owner: str, index: int, span: Span, positions: range, cross: bool = False) -> tuple[Tensor, Tensor]:
+        """The keys and values of the batch's span `index`, each [positions, kv_heads, dim]."""
+        store = self._store(owner)
+        if store is None:
+            k, v = self.unpaged[owner][index]
+            return k[positions.start : positions.stop], v[positions.start : positions.stop]
+        table = span.windows if store is self.windows else span.source_pages if cross else span.pages
+        slots, (k, v) = store.slots(owner, table, positions), store.tensors[owner]
+        return k[slots], v[slots]
+
+    def _store(self, owner: str) -> Pages | None:
+        return next((store for store in (self.pages, self.windows) if owner in store.tensors), None)

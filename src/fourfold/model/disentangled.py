@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from fourfold import spec
 from fourfold.batch import Batch, Rows
 from fourfold.model import ops
-from fourfold.model.attention import Attention, Context
+from fourfold.model.attention import Attention
 from fourfold.model.basic import Linear, optional_norm, parameter
+from fourfold.model.parts import Context
 
 
 class RelativePositions(nn.Module):
@@ -28,14 +29,12 @@ class DisentangledAttention(Attention):
         self.positions = positions
         self.position_input = None if positions.shared else Linear(width, sum(self.widths[:2]), attention.input_bias)
 
-    def forward(self, x: Tensor, context: Context, only_read: bool = False) -> Tensor:
+    def forward(self, x: Tensor, context: Context, rows: Rows) -> Tensor:
         batch, width, projected = context.batch, self.widths[0], self.input(self.input_norm(x))
         q, k, v = (ops.columns(projected, part * width, width) for part in range(3))
         # These depend on weights alone, so a captured plan holds their result.
         by_distance = ops.columns((self.position_input or self.input)(context.relative_positions), 0, 2 * width)
-        if only_read:
-            q, x = ops.select(q, batch), ops.select(x, batch)
-        rows: Rows = "read" if only_read else "tokens"
+        q, x = context.narrow(rows, q, x)
         mixed = attend_disentangled(q, k, v, by_distance, batch, self.positions, self.spec.heads, self.spec.scale, rows)
         return self.join(x, self.output(mixed))
 

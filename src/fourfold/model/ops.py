@@ -22,6 +22,8 @@ from fourfold.spec import Activation, Keys, Norm, Pooling, Rotary, Visibility
 P = ParamSpec("P")
 R = TypeVar("R")
 
+UNSEEN = -1e30  # the score of a hidden key: finite, so that a query that sees none gives zeros and no NaN
+
 OPS: dict[str, Callable[..., Any]] = {}
 
 _interceptor: ContextVar[Callable[..., Any] | None] = ContextVar("interceptor", default=None)
@@ -68,9 +70,9 @@ def columns(x: Tensor, start: int, width: int) -> Tensor:
 
 
 @op
-def select(x: Tensor, batch: Batch) -> Tensor:
-    """Keep the rows of the tokens that are read."""
-    return x[batch.read]
+def select(x: Tensor, batch: Batch, rows: Rows, among: Rows) -> Tensor:
+    """Keep some of the rows that x has."""
+    return x[batch.places(rows, among)]
 
 
 @op
@@ -106,9 +108,10 @@ def activate(x: Tensor, activation: Activation, gated: bool = False) -> Tensor:
 
 
 @op
-def rotation(like: Tensor, batch: Batch, rotary: Rotary) -> Tensor:
+def rotation(like: Tensor, batch: Batch, rotary: Rotary, rows: Rows) -> Tensor:
     """The cosines, then the sines, of each token's angles, on the device of `like`."""
-    positions = torch.tensor(batch.positions, dtype=torch.float32, device=like.device)
+    wanted = [position for span in batch.spans for position in span.positions(rows)]
+    positions = torch.tensor(wanted, dtype=torch.float32, device=like.device)
     angles = positions[:, None] * torch.tensor(rotary.frequencies, dtype=torch.float32, device=like.device)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * rotary.scale
 
@@ -122,8 +125,10 @@ def rotate(x: Tensor, rotation: Tensor, head_dim: int) -> Tensor:
 
 
 @op
-def store(k: Tensor, v: Tensor, batch: Batch, cache: KVCache, owner: str, keys: Keys) -> None:
-    cache.write(owner, k.unflatten(1, (keys.heads, -1)), v.unflatten(1, (keys.heads, -1)), batch)
+def store(k: Tensor, v: Tensor, batch: Batch, cache: KVCache, owner: str, keys: Keys, rows: Rows) -> None:
+    cache.write(
+        owner, k.unflatten(1, (keys.heads, keys.key_dim)), v.unflatten(1, (keys.heads, keys.value_dim)), batch, rows
+    )
 
 
 @op
@@ -141,20 +146,23 @@ def attend(
     partial: bool = False,  # follow the output with each head's log of the softmax denominator, for `merge`
 ) -> Tensor:  # [rows, heads * value_dim (+ heads)]
     outputs = []
-    queries = q.unflatten(1, (-1, keys.key_dim)).split(batch.lengths(rows))
+    queries = q.unflatten(1, (q.shape[1] // keys.key_dim, keys.key_dim)).split(batch.lengths(rows))
     for index, (span, start, query) in enumerate(zip(batch.spans, batch.starts(rows), queries, strict=True)):
-        pages, length = (span.source_pages, span.source_length) if cross else (span.pages, span.stop)
+        length = span.source_length if cross else span.stop
+        first = min(max(visibility.keys(start, length).start, cache.floor(owner, span)), length - 1)
         k, v = (
             part.to(q.dtype).repeat_interleave(query.shape[1] // keys.heads, dim=1)
-            for part in cache.read(owner, index, pages, length)
+            for part in cache.read(owner, index, span, range(first, length), cross)
         )
-        distance = distances(start, len(query), length, q.device)
+        distance = distances(start - first, len(query), length - first, q.device)
         scores = torch.einsum("qhd,khd->hqk", query, k).float() * scale
         if distance_bias is not None:
             reach = distance_bias.shape[1] // 2
             scores = scores + distance_bias[:, distance.clamp(-reach, reach) + reach]
-        scores = scores.masked_fill(~visible(distance, visibility), -math.inf)
-        output = torch.einsum("hqk,khd->qhd", scores.softmax(2).to(v.dtype), v).flatten(1)
+        seen = visible(distance, visibility)
+        scores = scores.masked_fill(~seen, UNSEEN)
+        weights = scores.softmax(2) * seen.any(1, keepdim=True)
+        output = torch.einsum("hqk,khd->qhd", weights.to(v.dtype), v).flatten(1)
         outputs.append(torch.cat([output, scores.logsumexp(2).T], dim=1) if partial else output)
     return torch.cat(outputs)
 

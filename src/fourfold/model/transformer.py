@@ -1,57 +1,69 @@
 """Layers, stacks and heads, arranged as the spec says."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from fourfold import spec
-from fourfold.batch import Batch
+from fourfold.batch import Batch, Rows
 from fourfold.families import Checkpoint
 from fourfold.model import ops
-from fourfold.model.attention import Attention, Context, Memory, RelativeBias
-from fourfold.model.basic import Embedding, FeedForward, Linear, LowRank, optional_norm, parameter
+from fourfold.model.attention import Attention, RelativeBias
+from fourfold.model.basic import Linear, LowRank, optional_norm, parameter
 from fourfold.model.cache import KVCache
 from fourfold.model.disentangled import DisentangledAttention, RelativePositions
+from fourfold.model.parts import Context, build, builds
 
 
+@builds(spec.Layer)
 class Layer(nn.Module):
     def __init__(self, layer: spec.Layer, width: int, name: str, positions: spec.RelativePositions | None) -> None:
         super().__init__()
         own = layer.attention, width, f"{name}.attention"
-        self.attention = DisentangledAttention(*own, positions) if positions else Attention(*own)
+        self.attention = DisentangledAttention(*own, positions) if positions else build(*own)
         cross = layer.cross_attention
         self.cross_attention = Attention(cross, width, f"{name}.cross_attention", cross=True) if cross else None
-        self.feed_forward = FeedForward(layer.feed_forward, width)
+        self.feed_forward = build(layer.feed_forward, width)
 
-    def forward(self, x: Tensor, context: Context, only_read: bool) -> Tensor:
-        x = self.attention(x, context, only_read and not self.cross_attention)
+    def forward(self, x: Tensor, context: Context, rows: Rows) -> Tensor:
+        """x has `context.rows`, and the result has `rows`."""
+        x = self.attention(x, context, context.rows if self.cross_attention else rows)
         if self.cross_attention:
-            x = self.cross_attention(x, context, only_read)
+            x = self.cross_attention(x, context, rows)
         return self.feed_forward(x)
 
 
+@builds(spec.Stack)
 class Stack(nn.Module):
     def __init__(self, stack: spec.Stack, width: int, name: str) -> None:
         super().__init__()
-        self.embedding = Embedding(stack.embedding, width) if stack.embedding else None
+        self.embedding = build(stack.embedding, width) if stack.embedding else None
         bias, positions = stack.relative_bias, stack.relative_positions
         self.relative_bias = RelativeBias(bias, stack.layers[0].attention.heads) if bias else None
         self.relative_positions = RelativePositions(positions, width) if positions else None
         self.layers = nn.ModuleList(
-            Layer(layer, width, f"{name}.layers.{i}", positions) for i, layer in enumerate(stack.layers)
+            build(layer, width, f"{name}.layers.{i}", positions) for i, layer in enumerate(stack.layers)
         )
         self.norm = optional_norm(stack.norm, width)
 
-    def forward(self, x: Tensor, context: Context, only_read: bool) -> Tensor:
-        """The hidden state before `norm`."""
+    def embed(self, table: Tensor, context: Context) -> Tensor:
+        assert self.embedding
+        return self.embedding(table, context)
+
+    def forward(self, x: Tensor, context: Context, rows: Sequence[Rows]) -> Tensor:
+        """The hidden state before `finish`. Each layer gives the next of `rows`."""
         context.distance_bias = self.relative_bias() if self.relative_bias else None
         context.relative_positions = self.relative_positions() if self.relative_positions else None
-        for layer in self.layers:
-            x = layer(x, context, only_read and layer is self.layers[-1])
+        for layer, wanted in zip(self.layers, rows, strict=True):
+            x = layer(x, context, wanted)
         return x
 
+    def finish(self, x: Tensor, context: Context) -> Tensor:
+        return self.norm(x)
 
+
+@builds(spec.Dense)
 class Dense(nn.Module):
     def __init__(self, dense: spec.Dense, inputs: int) -> None:
         super().__init__()
@@ -68,7 +80,7 @@ class Dense(nn.Module):
 class Head(nn.ModuleList):
     def __init__(self, head: spec.Head, width: int) -> None:
         widths = [width * max(1, len(head.pooling)), *(dense.width for dense in head.layers)]
-        super().__init__(Dense(dense, inputs) for dense, inputs in zip(head.layers, widths, strict=False))
+        super().__init__(build(dense, inputs) for dense, inputs in zip(head.layers, widths, strict=False))
         self.pooling = head.pooling
 
     def forward(self, x: Tensor, tokens: Tensor, batch: Batch) -> Tensor:
@@ -86,10 +98,11 @@ class Transformer(nn.Module):
         super().__init__()
         self.spec = model
         self.tokens = parameter(model.vocabulary, model.width)
-        self.encoder = Stack(model.encoder, model.width, "encoder") if model.encoder else None
-        self.memories = nn.ModuleList(Memory(m, model.width, f"memories.{i}") for i, m in enumerate(model.memories))
-        self.decoder = Stack(model.decoder, model.width, "decoder") if model.decoder else None
+        self.encoder = build(model.encoder, model.width, "encoder") if model.encoder else None
+        self.memories = nn.ModuleList(build(m, model.width, f"memories.{i}") for i, m in enumerate(model.memories))
+        self.decoder = build(model.decoder, model.width, "decoder") if model.decoder else None
         self.heads = nn.ModuleDict({name: Head(head, model.width) for name, head in model.heads.items()})
+        self.drafter = build(model.drafter, model.width, "drafter") if model.drafter else None
 
     @classmethod
     def unallocated(cls, model: spec.ModelSpec) -> "Transformer":
@@ -113,21 +126,34 @@ class Transformer(nn.Module):
                 module.adapter = LowRank(*updates[name]) if name in updates else None
 
     def forward(self, program: str, batch: Batch, cache: KVCache) -> Tensor | None:
-        """Run one step. `program` names a head, or is "source": encode sources into the decoder's memories."""
+        """Run one step. `program` is one of `ModelSpec.programs`."""
         context = Context(batch, cache)
         if program == "source":
             self._remember(context)
             return None
-        stack = getattr(self, self.spec.heads[program].stack)  # type: ignore[index]
-        x = stack.embedding(self._table(stack), batch) if stack.embedding else self._remember(context)
-        x = stack.norm(stack(x, context, only_read=True))
-        return self.heads[program](x, self._table(stack), batch)
+        if program == "draft":
+            assert self.drafter
+            return self.drafter(context, self.tokens, self.heads["tokens"])
+        head = "tokens" if program == "verify" else program
+        stack = getattr(self, self.spec.heads[head].stack)  # type: ignore[index]
+        rows: Sequence[Rows] = ["tokens"] * len(stack.layers)
+        if stack.embedding:
+            x = stack.embed(self._table(stack), context)
+        else:
+            x, rows = self._remember(context), self.spec.reach.levels or rows
+            (x,) = context.narrow(rows[0], x)
+        x = stack.finish(stack(x, context, [*rows[1:], "read"]), context)
+        if program == "verify":
+            assert self.drafter
+            self.drafter.remember(context)
+        return self.heads[head](x, self._table(stack), batch)
 
     def _remember(self, context: Context) -> Tensor:
         """Run the encoder and write the memories. A causal encoder's decoder continues from the state returned."""
-        assert self.encoder and self.encoder.embedding
-        x = self.encoder(self.encoder.embedding(self._table(self.encoder), context.batch), context, only_read=False)
-        encoded = self.encoder.norm(x)
+        encoder = self.encoder
+        assert encoder
+        x = encoder(encoder.embed(self._table(encoder), context), context, ["tokens"] * len(encoder.layers))
+        encoded = encoder.finish(x, context)
         for memory in self.memories:
             memory(encoded, context)
         return x

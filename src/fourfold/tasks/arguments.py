@@ -1,5 +1,6 @@
 """What callers pass, checked and put in one form: a list of items, and whether they gave one item or many."""
 
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -104,3 +105,13 @@ def _each(value: object, items: list[Any] | None, check: Callable[[object], T]) 
         error.index = len(checked)
         raise
     return checked, False
+
+
+def size(name: str, value: object) -> int:
+    """Bytes, given as a number or as text such as "500MB" or "2 GiB"."""
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(value).lower())
+    if found:
+        number, unit, binary = found.groups()
+        if (total := int(float(number) * (1024 if binary else 1000) ** " kmgt".index(unit or " "))) > 0:
+            return total
+    raise InputError(f"{name} must be a size above 0, in bytes or such as '500MB' or '2GiB', not {describe(value)}.")

@@ -67,8 +67,10 @@ class Kernels:
         self._uncut = x, start + width, rest
         return part
 
-    def select(self, x: Tensor, batch: Batch) -> Tensor:
-        return x if len(batch.read) == len(x) else x.index_select(0, torch.tensor(batch.read, device=x.device))
+    def select(self, x: Tensor, batch: Batch, rows: Rows, among: Rows) -> Tensor:
+        if sum(batch.lengths(rows)) == len(x):
+            return x
+        return x.index_select(0, torch.tensor(batch.places(rows, among), device=x.device))
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, scale: float = 1.0) -> Tensor:
         x = (x if scale == 1 else x * scale).to(self._dtype)
@@ -89,7 +91,7 @@ class Kernels:
     def rotate(self, x: Tensor, rotation: Tensor, head_dim: int) -> Tensor:
         return gradients.Rotate.apply(x.unflatten(1, (-1, head_dim)), rotation).flatten(1)
 
-    def store(self, k: Tensor, v: Tensor, batch: Batch, cache: KVCache, owner: str, keys: Keys) -> None:
+    def store(self, k: Tensor, v: Tensor, batch: Batch, cache: KVCache, owner: str, keys: Keys, rows: Rows) -> None:
         self._stored[owner] = self._by_head(k, keys.key_dim), self._by_head(v, keys.value_dim)
 
     def attend(
@@ -157,6 +159,7 @@ class Kernels:
         device = inputs[0].device
         # Tiles of queries skip the keys that none of them sees, which a fused kernel does only for a causal mask.
         masked = visibility != FULL and needs_scores(device, self._dropout, bias, partial)
+        rows = "tokens" if isinstance(rows, int) else rows  # training replays nothing, so each level has them all
         kind = batch, rows, cross, visibility, masked or visibility.behind is not None
         if kind not in self._layouts:
             self._layouts[kind] = Layout(*kind, device)

@@ -166,10 +166,8 @@ def causal_encoder_decoder(decoder: ModelSpec) -> ModelSpec:
         feed_forward=replace(layer.feed_forward, width=max(16, layer.feed_forward.width - round(added / 48) * 16)),
     )
     encoder = replace(stack, layers=stack.layers[upper:])
-    stacks = {"encoder": encoder, "decoder": Stack(None, (layer,) * upper, stack.norm)}
-    return ModelSpec(
-        decoder.vocabulary, width, decoder.context, **stacks, memories=(Memory(keys),), heads=decoder.heads
-    )
+    top = Stack(None, (layer,) * upper, stack.norm)
+    return ModelSpec(decoder.vocabulary, width, decoder.context, encoder, top, (Memory(keys),), decoder.heads)
 
 
 def _initial(spec: ModelSpec) -> dict[str, Tensor]:

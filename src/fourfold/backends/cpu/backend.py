@@ -24,14 +24,18 @@ class CpuBackend:
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self.checkpoint, self.settings, self.target = checkpoint, settings, target.host()
         self.bundle = open_bundle(checkpoint, settings.precision, self.target, settings.threads)
-        self.pool = Pool(checkpoint.spec, settings.kv)
+        caches = checkpoint.spec.caches
+        self.pages, self.windows = (
+            Pool(settings.kv, caches("own"), caches("source")),
+            Pool(settings.kv, caches("window")),
+        )
         self.reductions = CpuReductions(self.target)
         self.step_tokens = max(512, 64 * settings.threads)
-        self.page_limit = machine.page_limit(self.pool.page_bytes)
+        self.cache_bytes = machine.cache_bytes()
         self._programs: OrderedDict[tuple[str, str | None], Program] = OrderedDict()
 
     def run(self, program: str, batch: Batch, adapter: Adapter | None = None) -> NDArray[np.float32]:
-        return self.program(program, adapter).run(batch, self.pool.address)
+        return self.program(program, adapter).run(batch)
 
     def program(self, name: str, adapter: Adapter | None = None) -> Program:
         key = name, adapter.fingerprint if adapter else None
@@ -39,15 +43,9 @@ class CpuBackend:
             bundle, threads = self.bundle, self.settings.threads
             if adapter:
                 bundle = open_bundle(self.checkpoint, self.settings.precision, self.target, threads, (adapter, bundle))
-            lowering = Lowering(bundle.plan(name), bundle, self.pool, self.target)
+            lowering = Lowering(bundle.plan(name), bundle, self.pages, self.windows, self.target)
             self._programs[key] = Program(lowering, team(self.target, threads))
             if len(self._programs) > _KEPT_PROGRAMS:
                 self._programs.popitem(last=False)
         self._programs.move_to_end(key)
         return self._programs[key]
-
-    def reserve(self, pages: int) -> None:
-        self.pool.reserve(pages)
-
-    def copy_page(self, source: int, target: int) -> None:
-        self.pool.copy(source, target)

@@ -91,7 +91,7 @@ def open_bundle(
         with torch_threads(min(threads, machine.cores())):
             write_bundle(file, checkpoint, precision, target, adapter)
 
-    code = storage.code_digest("spec.py", "model", *(f"backends/{name}" for name in _PACKING_SOURCES))
+    code = storage.code_digest("spec", "model", *(f"backends/{name}" for name in _PACKING_SOURCES))
     key = storage.digest(checkpoint.fingerprint, adapter and adapter[0].fingerprint, precision, target, code)
     return Bundle(storage.cached("weights", key, write), adapter[1] if adapter else None)
 

@@ -1,14 +1,26 @@
 """Where each KV cache lies in the pool of pages."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, zip_longest
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fourfold.backends.base import KVFormat
 from fourfold.backends.cpu.kernels.pages import SHELF, HeadLayout
-from fourfold.backends.cpu.language import round_up
+from fourfold.backends.cpu.language import ceil_div, round_up
 from fourfold.backends.cpu.memory import allocate
-from fourfold.spec import ModelSpec
+from fourfold.batch import PAGE_TOKENS
+from fourfold.spec import Entries, Keys
+
+
+def slot_bytes(keys: Keys, kv: KVFormat) -> tuple[int, ...]:
+    """The parts that one cache has in each page."""
+    if isinstance(keys, Entries):
+        row = 4 * keys.key_dim if kv == "float32" or keys.packed_bytes is None else keys.packed_bytes
+        return (ceil_div(PAGE_TOKENS, keys.ratio) * row,)
+    head = HeadLayout(kv, keys.key_dim, keys.value_dim)
+    return (head.key_bytes, head.value_bytes) * keys.heads
 
 
 class Pool:
@@ -17,22 +29,22 @@ class Pool:
     It serves one role at a time, a sequence's own tokens or its source's, so the two share slots that are alike.
     """
 
-    def __init__(self, spec: ModelSpec, kv: KVFormat) -> None:
+    def __init__(self, kv: KVFormat, *roles: Mapping[str, Keys]) -> None:
         self.kv = kv
         self.offsets: dict[str, int] = {}
         slots: list[int] = []
-        for pair in zip_longest(spec.caches("own").items(), spec.caches("source").items()):
+        for pair in zip_longest(*(caches.items() for caches in roles)):
             shapes: dict[tuple[int, ...], int] = {}
             for owner, keys in filter(None, pair):
-                head = HeadLayout(kv, keys.key_dim, keys.value_dim)
-                shape = (head.key_bytes, head.value_bytes) * keys.heads
-                if shape not in shapes:
+                if (shape := slot_bytes(keys, kv)) not in shapes:
                     shapes[shape] = sum(slots)
                     slots += shape
                 self.offsets[owner] = shapes[shape]
         self.page_bytes = sum(slots)
         self._runs = [(len(list(alike)), size) for size, alike in groupby(slots)]
-        self._memory, self.pages, self.address = allocate(0), 0, 0
+        self._memory, self.pages = allocate(0), 0
+        self._base = np.zeros(1, np.int64)
+        self.address = self._base.ctypes.data  # of a word that says where the pages are, since they move as they grow
         self._slots: list[np.ndarray] = []
 
     def reserve(self, pages: int) -> None:
@@ -45,9 +57,27 @@ class Pool:
         for count, size in self._runs:
             slots.append(shelves[:, start : start + count * SHELF * size].reshape(len(shelves), count, SHELF, size))
             start += count * SHELF * size
-        self._memory, self._slots, self.pages, self.address = memory, slots, pages, memory.ctypes.data
+        self._memory, self._slots, self.pages, self._base[0] = memory, slots, pages, memory.ctypes.data
 
     def copy(self, source: int, target: int) -> None:
         for slots in self._slots:
             for_target = slots[target // SHELF, :, target % SHELF]
             for_target[...] = slots[source // SHELF, :, source % SHELF]
+
+    def read(self, pages: Sequence[int]) -> NDArray[np.uint8]:
+        contents = np.empty((len(pages), self.page_bytes), np.uint8)
+        for slot, part in self._parts(pages, contents):
+            part[...] = slot
+        return contents
+
+    def write(self, pages: Sequence[int], contents: NDArray[np.uint8]) -> None:
+        for slot, part in self._parts(pages, contents):
+            slot[...] = part
+
+    def _parts(self, pages: Sequence[int], contents: NDArray[np.uint8]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each run of like slots of each page, beside its place in `contents`."""
+        for page, row in zip(pages, contents, strict=True):
+            for slots in self._slots:
+                slot = slots[page // SHELF, :, page % SHELF]
+                yield slot, row[: slot.size].reshape(slot.shape)
+                row = row[slot.size :]

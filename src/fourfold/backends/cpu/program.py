@@ -28,6 +28,11 @@ def _stride(value: Value) -> int:
     return round_up(value.width, 64) + 16
 
 
+def _room(rows: Rows) -> Rows:
+    """The kind of rows whose count bounds this one's."""
+    return "tokens" if isinstance(rows, int) else rows
+
+
 def _views(call: Call | Fallback) -> Iterator[View]:
     for item in call.views.values() if isinstance(call, Fallback) else call.arguments:
         yield from item.views if isinstance(item, Pointers) else [item] if isinstance(item, View) else []
@@ -41,7 +46,7 @@ class Program:
         self._work = sum(call.work for call in self.calls if isinstance(call, Call))
         self._stops = [*(n for n, call in enumerate(self.calls) if isinstance(call, Fallback)), len(self.calls)]
 
-    def run(self, batch: Batch, pages: int) -> NDArray[np.float32]:
+    def run(self, batch: Batch) -> NDArray[np.float32]:
         words, tokens, read = records(batch)
         rows: dict[Rows, int] = {"tokens": tokens, "read": read, "sequences": len(batch.spans)}
         capacity = self._capacity
@@ -53,9 +58,9 @@ class Program:
             for first in range(start, stop, slice_steps):
                 steps, count = self._steps_address + first * STEP_WORDS * 8, min(slice_steps, stop - first)
                 times = 0 if self.times is None else self.times.ctypes.data + 8 * first
-                self.team.run(steps, count, words.buffer_info()[0], pages, self.lowering.scratch_bytes, times)
+                self.team.run(steps, count, words.buffer_info()[0], self.lowering.scratch_bytes, times)
             if stop < len(self.calls):
-                self._run_in_pytorch(self.calls[stop], batch, rows)
+                self._run_in_pytorch(self.calls[stop], batch)
             start = stop + 1
         return self._result[: rows[self._result_rows]]
 
@@ -71,7 +76,9 @@ class Program:
         passing_pages = round_up(capacity["tokens"] // PAGE_TOKENS + capacity["sequences"], SHELF)
         end = self._passing_bytes = passing_pages * self.lowering.passing_page_bytes
         for index, call in enumerate(self.calls):
-            sizes = {view.value: 4 * capacity[view.value.rows] * _stride(view.value) + SLACK for view in _views(call)}
+            sizes = {
+                view.value: 4 * capacity[_room(view.value.rows)] * _stride(view.value) + SLACK for view in _views(call)
+            }
             for value, size in sizes.items():
                 if value not in self._offsets:
                     self._offsets[value], end = (free[size].pop(), end) if free[size] else (end, end + size)
@@ -81,6 +88,7 @@ class Program:
         self._memory = allocate(end)
         self._pointers: list[NDArray[np.int64]] = []  # kept alive for the kernels
         self._base, self._steps = self._memory.ctypes.data, np.zeros((len(self.calls), STEP_WORDS), np.int64)
+        self._passing_base = np.array([self._base], np.int64)
         coming = (0,) * COMING_WORDS
         for words, call in zip(self._steps[::-1], self.calls[::-1], strict=True):
             if isinstance(call, Call):
@@ -106,14 +114,14 @@ class Program:
                 self._pointers.append(np.array([self._words(view) for view in views], np.int64))
                 return (self._pointers[-1].ctypes.data,)
             case PassingPages():
-                return (self._base,)
+                return (self._passing_base.ctypes.data,)
         return argument
 
     def _array(self, view: View, width: int, rows: int) -> NDArray[np.float32]:
         whole = np.ndarray((rows, _stride(view.value)), np.float32, self._memory, self._offsets[view.value])
         return whole[:, view.start : view.start + width]
 
-    def _run_in_pytorch(self, call: Any, batch: Batch, rows: dict[Rows, int]) -> None:
+    def _run_in_pytorch(self, call: Any, batch: Batch) -> None:
         import inspect
 
         import torch
@@ -122,7 +130,7 @@ class Program:
 
         def tensor(item: Value | Weight) -> torch.Tensor:
             if isinstance(item, Value):
-                return torch.from_numpy(self._array(call.views[item], item.width, rows[item.rows]))
+                return torch.from_numpy(self._array(call.views[item], item.width, sum(batch.lengths(item.rows))))
             return torch.tensor(self.lowering.bundle.arrays[f"floats {item.name}"].bytes.view(np.float32)).view(
                 item.shape
             )

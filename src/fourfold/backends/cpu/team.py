@@ -96,7 +96,7 @@ class Team:
             while True:
                 self._sleepers.pop().put(None)
 
-    def run(self, steps: int, count: int, records: int, pages: int, scratch_bytes: int, times: int = 0) -> None:
+    def run(self, steps: int, count: int, records: int, scratch_bytes: int, times: int = 0) -> None:
         """Do `count` steps. The other arguments are addresses, and the scratch memory that each thread needs."""
         with self._turn:
             while self._helpers < self._threads - 1:
@@ -107,8 +107,8 @@ class Team:
                 self._scratch, self._scratch_bytes = allocate(self._threads * size), size
                 self._scratch_address = self._scratch.ctypes.data
             job = self._job
-            job[0], job[1], job[2], job[3] = steps, count, records, pages  # the first words of Job, in order
-            job[4], job[5], job[6] = self._scratch_address, self._scratch_bytes, times
+            job[0], job[1], job[2] = steps, count, records  # the first words of Job, in order
+            job[3], job[4], job[5] = self._scratch_address, self._scratch_bytes, times
             try:
                 self._busy = True
                 if self._sleepers:

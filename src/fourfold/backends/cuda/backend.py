@@ -42,8 +42,7 @@ class CudaBackend:
         self.step_tokens = 16384 if spec.decoder is None else 8192
         self._graph_tokens = min(self.step_tokens, _GRAPH_WORK // spec.width**2)
         self._precision = settings.precision
-        caches, kv = spec.caches("own") | spec.caches("source"), getattr(torch, settings.kv)
-        self.cache = KVCache(caches, kv, self.device.location)
+        self.cache = KVCache(spec, getattr(torch, settings.kv), self.device.location)
         self._pools: Tensor | None = None
         self._reserved = 0
         self._weights: dict[tuple[str, int], Any] = {}
@@ -55,8 +54,7 @@ class CudaBackend:
             model = Transformer.pretrained(checkpoint)
             self._programs = {name: self._bind(*capture(model, name)) for name in spec.programs}
             del model
-        values = sum(keys.heads * (keys.key_dim + keys.value_dim) for keys in caches.values())
-        self.page_bytes = max(1, PAGE_TOKENS * values * kv.itemsize)
+        self.page_bytes = max(1, self.cache.pages.page_bytes)
         self.page_limit = int(self.device.free_bytes() * _CACHE_SHARE) // self.page_bytes
         log.info("The first steps on a new model compile its GPU kernels, which are then kept on disk.")
 

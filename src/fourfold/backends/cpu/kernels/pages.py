@@ -13,11 +13,12 @@ from dataclasses import dataclass
 from fourfold.backends.base import KVFormat
 from fourfold.backends.cpu.kernels.dots import Int16
 from fourfold.backends.cpu.kernels.functions import ROUNDER, bfloat16_bits
-from fourfold.backends.cpu.kernels.step import LIGHT_VALUES, Bytes, Job, Matrix, Table, Thread, given, kernel
+from fourfold.backends.cpu.kernels.step import LIGHT_VALUES, Bytes, Matrix, Table, Thread, given, kernel
 from fourfold.backends.cpu.language import (
     F32,
     I8,
     I32,
+    I64,
     Pointer,
     Value,
     Variable,
@@ -76,10 +77,11 @@ class HeadLayout:
 class Group:
     """Rows at consecutive positions that read the same keys: one entry of a table of groups."""
 
-    WORDS = 5
+    WORDS = 6
 
     def __init__(self, table: Table, index: Value) -> None:
-        self.row, self.rows, self.position, self.keys, self.pages = (table[index * 5 + word] for word in range(5))
+        words = (table[index * self.WORDS + word] for word in range(self.WORDS))
+        self.row, self.rows, self.position, self.floor, self.keys, self.pages = words  # keys from floor on exist
 
 
 class Head:
@@ -89,17 +91,15 @@ class Head:
         self,
         thread: Thread,
         layout: HeadLayout,
-        pool: Pointer,  # 0 for the pages that outlive the step
+        pool: Pointer,  # the word that says where its pages are
         offset: Value,
         page_bytes: Value,
         number: Value,
         group: Group,
-        passing_pages: Matrix,  # with a pool of their own, the table of its pages
+        passing_pages: Matrix,  # for keys that do not outlive the step, the table of their pages
     ) -> None:
-        start = select(given(pool), pool.address, thread.job[Job.PAGES])
-        pages = (
-            Pointer(select(given(pool), (passing_pages.first + 1).address, thread.records.address), I32) + group.pages
-        )
+        table = select(given(passing_pages), (passing_pages.first + 1).address, thread.records.address)
+        start, pages = pool.view(I64)[0], Pointer(table, I32) + group.pages
         self.first = Pointer(start + (offset + number * layout.bytes) * SHELF, I8)
         self.layout, self.shelf_bytes, self.number, self.pages = layout, page_bytes * SHELF, number, pages
 

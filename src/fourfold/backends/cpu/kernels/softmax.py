@@ -103,7 +103,7 @@ class Task:
         return self.group.position + row // self.sharing
 
     def first_key(self, row: Value) -> Value:
-        return maximum(self.position(row) - self.reach[0], 0)
+        return maximum(self.position(row) - self.reach[0], self.group.floor)
 
     def stop_key(self, row: Value) -> Value:
         return minimum(self.position(row) + self.reach[1] + 1, self.group.keys)

@@ -23,12 +23,18 @@ from fourfold.backends.cpu.language import (
     when,
     while_,
 )
-from fourfold.batch import PAGE_TOKENS, Batch
+from fourfold.batch import PAGE_TOKENS, Batch, Rows
 
 SPLIT_CAPACITY = 1024  # blocks of keys, times their queries, that attention may share out at once
 _SPLIT_ROWS = 8  # the most rows that a group may have for its keys to be shared out among threads
 _SPLIT_GROUPS = 4  # the most groups, for each thread: more keep all the threads busy as they are
-_HEADER = 9
+_HEADER = 15
+_TOKENS, _READ = -2, -1
+
+
+def rows_code(rows: Rows) -> int:
+    """A kind of rows as a kernel's argument."""
+    return rows if isinstance(rows, int) else {"tokens": _TOKENS, "read": _READ}[rows]
 
 
 def records(batch: Batch) -> "tuple[array[int], int, int]":
@@ -37,83 +43,101 @@ def records(batch: Batch) -> "tuple[array[int], int, int]":
     for span in batch.spans:
         count, wanted, segments = len(span.tokens), span.read, span.segments or ()
         same_source, source = span.source_pages is source, span.source_pages
-        words.extend((count, len(segments), len(span.pages), len(source)))
+        words.extend((len(span.before), count, len(segments), len(span.pages), len(span.windows), len(source)))
         words.extend((span.start, wanted.start, len(wanted), span.source_length, same_source))
-        words.extend(span.tokens)
-        words.extend(segments)
-        words.extend(span.pages)
-        words.extend(source)
+        words.extend((span.kept, span.needed, *span.floors))
+        for items in (span.before, span.tokens, segments, span.pages, span.windows, source):
+            if items:
+                words.extend(items)
         tokens += count
         read += len(wanted)
     return words, tokens, read
 
 
-class _Record:
-    """A span. Its four lists are given as where they start among the records."""
+class Record:
+    """A span. Its lists are given as where they start among the records. `before` ends where `tokens` starts."""
 
     def __init__(self, thread: Thread, at: Value) -> None:
-        self.count, self.segment_count, page_count, source_page_count, *rest = (
-            thread.records[at + n] for n in range(_HEADER)
-        )
-        self.start, self.read_start, self.read_count, self.source_length, self.same_source = rest
-        self.tokens = at + _HEADER
+        words = [thread.records[at + n] for n in range(_HEADER)]
+        self.at = at
+        self.before_count, self.count, self.segment_count, page_count, window_count, source_page_count = words[:6]
+        self.start, self.read_start, self.read_count, self.source_length, self.same_source = words[6:11]
+        self.kept, self.needed, *self.floors = words[11:]
+        self.tokens = at + _HEADER + self.before_count
         self.segments = self.tokens + self.count
         self.pages = self.segments + self.segment_count
-        self.source_pages = self.pages + page_count
+        self.windows = self.pages + page_count
+        self.source_pages = self.windows + window_count
         self.end = self.source_pages + source_page_count
 
+    def positions(self, rows: Value) -> tuple[Value, Value]:
+        """The start and stop of `Span.positions`, for a `rows_code`."""
+        stop, read = self.start + self.count, self.start + self.read_start
+        level = minimum(stop, maximum(maximum(self.start, self.floors[1]), self.needed - rows))
+        first = select(rows.equals(_TOKENS), self.start, select(rows.equals(_READ), read, level))
+        return first, select(rows.equals(_READ), read + self.read_count, stop)
 
-def _spans(thread: Thread) -> Iterator[_Record]:
+
+def _spans(thread: Thread) -> Iterator[Record]:
     at = Variable(1)
     for _ in loop(thread.records[0]):
-        yield (record := _Record(thread, at.get()))
+        yield (record := Record(thread, at.get()))
         at.set(record.end)
 
 
 class Field(IntEnum):
+    """What a table holds: an item for each row of some kind, but for the last two."""
+
     TOKENS = 0
     POSITIONS = 1
     SEGMENTS = 2
-    READ = 3  # the row of each token that is read
-    SEQUENCES = 4  # the row after each sequence's last that is read
-    PASSING_PAGES = 5  # simply numbered
+    PLACES = 3  # where it lies among the rows of another kind
+    RECORDS = 4  # where its span's record starts
+    SEQUENCES = 5  # the row after each sequence's last
+    PASSING_PAGES = 6  # simply numbered
 
 
 class Role(IntEnum):
-    """Whose pages hold a cache: the span's, its source's, or nobody's, for keys that no later step reads."""
+    """Whose pages hold a cache: the span's, its source's, nobody's (no later step reads the keys), or its windows'."""
 
     OWN = 0
     SOURCE = 1
     PASSING = 2
+    ENCODER_WINDOW = 3
+    DECODER_WINDOW = 4
 
 
 @kernel
-def field(thread: Thread, name: Value, out: Table) -> None:
+def field(thread: Thread, name: Value, rows: Value, among: Value, out: Table) -> None:
     for _ in thread.share(value(1)):
         for chosen in cases(name, Field):
-            count, row, read = Variable(0), Variable(0), Variable(0)
+            count, row, rows_so_far = Variable(0), Variable(0), Variable(0)
             for span in _spans(thread):
-                read += span.read_count
-                lengths = {Field.READ: span.read_count, Field.SEQUENCES: value(1)}
-                lengths[Field.PASSING_PAGES] = ceil_div(span.count, PAGE_TOKENS)
-                for index in loop(lengths.get(Field(chosen), span.count)):
-                    segment = thread.records[select(span.segment_count > 0, span.segments + index, 0)]
+                (first, stop), (wider_first, wider_stop) = span.positions(rows), span.positions(among)
+                rows_so_far += stop - first
+                lengths = {Field.SEQUENCES: value(1), Field.PASSING_PAGES: ceil_div(span.count, PAGE_TOKENS)}
+                for index in loop(lengths.get(Field(chosen), stop - first)):
+                    token = minimum(first + index - span.start, span.count - 1)
+                    segment = thread.records[select(span.segment_count > 0, span.segments + token, 0)]
                     out.items[count] = {
-                        Field.TOKENS: thread.records[span.tokens + minimum(index, span.count - 1)],
-                        Field.POSITIONS: span.start + index,
+                        Field.TOKENS: thread.records[span.tokens + token],
+                        Field.POSITIONS: first + index,
                         Field.SEGMENTS: select(span.segment_count > 0, segment, 0),
-                        Field.READ: row + span.read_start + index,
-                        Field.SEQUENCES: read,
+                        Field.PLACES: row + first + index - wider_first,
+                        Field.RECORDS: span.at,
+                        Field.SEQUENCES: rows_so_far,
                         Field.PASSING_PAGES: count,
                     }[Field(chosen)]
                     count += 1
-                row += span.count
+                row += wider_stop - wider_first
             out.items[-1] = count
 
 
 @kernel
-def groups(thread: Thread, role: Value, only_read: Value, size: Value, pooled: Value, out: Table, split: Table) -> None:
-    """The rows in `Group`s of at most `size`, divided at its multiples.
+def groups(
+    thread: Thread, role: Value, rows: Value, size: Value, pooled: Value, writing: Value, out: Table, split: Table
+) -> None:
+    """The rows in `Group`s of at most `size`, divided at its multiples. In `writing`, less those that pages hold.
 
     If `pooled`, position plays no part, so neighbours with one source, such as beams, may share a group. `split` gets
     [pieces, rows]: with few queries and many keys, attention shares out each group's blocks of keys.
@@ -121,11 +145,15 @@ def groups(thread: Thread, role: Value, only_read: Value, size: Value, pooled: V
     for _ in thread.share(value(1)):
         words, row, passing_pages, most_keys, most_rows, open_source = (Variable(0) for _ in range(6))
         for span in _spans(thread):
-            position = Variable(span.start + select(only_read > 0, span.read_start, 0))
-            stop = position + select(only_read > 0, span.read_count, span.count)
+            first, stop = span.positions(rows)
+            position = Variable(minimum(stop, maximum(first, select(role.equals(Role.OWN), writing * span.kept, 0))))
+            row += position - first
             keys = select(role.equals(Role.SOURCE), span.source_length, span.start + span.count)
-            pages = select(role.equals(Role.OWN), span.pages, span.source_pages)
+            pages = select(role.equals(Role.OWN), span.pages, span.windows)
+            pages = select(role.equals(Role.SOURCE), span.source_pages, pages)
             pages = select(role.equals(Role.PASSING), passing_pages, pages)
+            floor = select(role.equals(Role.ENCODER_WINDOW), span.floors[0], 0)
+            floor = select(role.equals(Role.DECODER_WINDOW), span.floors[1], floor)
             open_source.set(open_source & span.same_source & pooled)  # whether the last group has this span's source
             with when(open_source > 0):
                 joined = out[words - Group.WORDS + 1] + stop - position
@@ -136,7 +164,7 @@ def groups(thread: Thread, role: Value, only_read: Value, size: Value, pooled: V
                     position.set(stop)
             for _ in while_(lambda: position < stop):  # noqa: B023
                 count = minimum(stop - position, size - position % size)
-                for word, number in enumerate((row, count, position, keys, pages)):
+                for word, number in enumerate((row, count, position, floor, keys, pages)):
                     out.items[words + word] = number
                 for variable, new in ((words, words + Group.WORDS), (row, row + count), (position, position + count)):
                     variable.set(new)

@@ -1,13 +1,11 @@
-"""What a model is: frozen data, from which the modules, the cache layout and the kernels' plans all follow.
-
-Every layer takes a weighted sum over a neighbourhood and feeds it forward. The four architectures differ only in
-what a layer may see (`Visibility`) and in whose keys and values it reads (`Source.owner`).
-"""
+"""The parts that a model is described by. A new mechanism subclasses the part that it stands in for."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
+
+from fourfold.spec.stored import Part
 
 Architecture = Literal["encoder", "decoder", "encoder-decoder", "causal-encoder-decoder"]
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "tanh"]
@@ -17,7 +15,7 @@ Precision = Literal["float32", "bfloat16", "int8", "int4"]
 
 
 @dataclass(frozen=True)
-class Visibility:
+class Visibility(Part):
     """The keys a query may read, as distances from its own position. None is no limit."""
 
     behind: int | None = None
@@ -33,7 +31,7 @@ FULL, CAUSAL = Visibility(), Visibility(ahead=0)
 
 
 @dataclass(frozen=True)
-class Norm:
+class Norm(Part):
     kind: Literal["layer", "rms"]
     eps: float
     bias: bool = False
@@ -41,7 +39,7 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Norms:
+class Norms(Part):
     """Where a sublayer f is normalised: `total(x + output(f(input(x))))`."""
 
     input: Norm | None = None
@@ -50,7 +48,7 @@ class Norms:
 
 
 @dataclass(frozen=True)
-class Rotary:
+class Rotary(Part):
     """Channels i and i + len(frequencies) of each head turn by `position * frequencies[i]`."""
 
     frequencies: tuple[float, ...]
@@ -58,7 +56,7 @@ class Rotary:
 
 
 @dataclass(frozen=True)
-class RelativeBias:
+class RelativeBias(Part):
     """A learned score for each head and bucket of distance, shared by a stack's self-attention."""
 
     buckets: int
@@ -67,7 +65,7 @@ class RelativeBias:
 
 
 @dataclass(frozen=True)
-class RelativePositions:
+class RelativePositions(Part):
     """A learned vector for each distance, which every layer of an encoder projects to a query and a key of its own."""
 
     reach: int  # the table has this many rows for each direction
@@ -77,7 +75,7 @@ class RelativePositions:
 
 
 @dataclass(frozen=True)
-class Keys:
+class Keys(Part):
     """The shape of one KV cache. The queries that read it are normalised and rotated as its keys are."""
 
     heads: int
@@ -88,7 +86,26 @@ class Keys:
 
 
 @dataclass(frozen=True)
-class Source:
+class Entries(Keys):
+    """A cache of plain rows of `key_dim` values, which a mechanism's own ops write and read.
+
+    A row stands for `ratio` tokens, and lies in the page of the last, at `position % PAGE_TOKENS // ratio`.
+    """
+
+    ratio: int = 1
+    packed_bytes: int | None = None  # of a row, unless the cache format is float32. None: always float32
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Keys and values that are kept between steps."""
+
+    keys: Keys
+    behind: int | None = None  # no token reads a position further back than this
+
+
+@dataclass(frozen=True)
+class Source(Part):
     """One set of keys in a layer's softmax. Each source has its own query."""
 
     keys: Keys
@@ -97,7 +114,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(Part):
     """One softmax over all the sources. At most one of them is the layer's own."""
 
     heads: int
@@ -111,9 +128,14 @@ class Attention:
     def own(self) -> Source | None:
         return next((source for source in self.sources if source.owner is None), None)
 
+    def caches(self, name: str) -> dict[str, Cache]:
+        """Those that it writes, by owner. Keys that look ahead serve one step alone, and are not among them."""
+        own = self.own
+        return {name: Cache(own.keys, own.visibility.behind)} if own and own.visibility.ahead == 0 else {}
+
 
 @dataclass(frozen=True)
-class FeedForward:
+class FeedForward(Part):
     width: int
     activation: Activation
     norms: Norms
@@ -122,14 +144,22 @@ class FeedForward:
 
 
 @dataclass(frozen=True)
-class Layer:
+class Layer(Part):
     attention: Attention
     feed_forward: FeedForward
     cross_attention: Attention | None = None
 
+    @property
+    def lookback(self) -> int:
+        """How many earlier token ids it reads besides each token's own."""
+        return 0
+
+    def caches(self, name: str) -> dict[str, Cache]:
+        return self.attention.caches(f"{name}.attention")
+
 
 @dataclass(frozen=True)
-class Embedding:
+class Embedding(Part):
     """How a stack turns token ids into its first hidden state."""
 
     scale: float = 1.0  # of the token's row alone
@@ -141,7 +171,7 @@ class Embedding:
 
 
 @dataclass(frozen=True)
-class Stack:
+class Stack(Part):
     embedding: Embedding | None  # None: it continues the encoder's hidden state
     layers: tuple[Layer, ...]
     norm: Norm | None = None
@@ -150,15 +180,29 @@ class Stack:
 
 
 @dataclass(frozen=True)
-class Memory:
+class Memory(Part):
     """Keys and values projected from the encoder's output, for decoder layers to read."""
 
     keys: Keys
     bias: bool = False
 
+    def caches(self, name: str) -> dict[str, Cache]:
+        return {name: Cache(self.keys)}
+
 
 @dataclass(frozen=True)
-class Dense:
+class Drafter(Part):
+    """Layers of the model's own that propose the next `block` tokens at once, for it to verify."""
+
+    block: int
+    filler: int  # the token that stands in for those not yet known
+
+    def caches(self, name: str) -> dict[str, Cache]:
+        return {}
+
+
+@dataclass(frozen=True)
+class Dense(Part):
     """One step of a head: `norm(activation(scale * (weight @ x) + bias))`."""
 
     width: int
@@ -170,75 +214,9 @@ class Dense:
 
 
 @dataclass(frozen=True)
-class Head:
+class Head(Part):
     """Turns a stack's output into a result: a row per sequence if it pools, else a row per token."""
 
     stack: Literal["encoder", "decoder"]
     layers: tuple[Dense, ...] = ()
     pooling: tuple[Pooling, ...] = ()  # several are concatenated
-
-
-@dataclass(frozen=True)
-class ModelSpec:
-    vocabulary: int
-    width: int
-    context: int  # the most tokens that one sequence may hold
-    encoder: Stack | None = None
-    decoder: Stack | None = None
-    memories: tuple[Memory, ...] = ()
-    heads: dict[HeadName, Head] = field(default_factory=dict)
-
-    @property
-    def architecture(self) -> Architecture:
-        if self.decoder is None:
-            return "encoder"
-        if self.encoder is None:
-            return "decoder"
-        return "encoder-decoder" if self.decoder.embedding else "causal-encoder-decoder"
-
-    @property
-    def stacks(self) -> dict[str, Stack]:
-        return {name: stack for name, stack in (("encoder", self.encoder), ("decoder", self.decoder)) if stack}
-
-    @property
-    def programs(self) -> list[str]:
-        """The kinds of step: one for each head, and "source", which encodes a source into the decoder's memories."""
-        return [*(["source"] if self.architecture == "encoder-decoder" else []), *self.heads]
-
-    def caches(self, role: Literal["own", "source"]) -> dict[str, Keys]:
-        """The keys and values kept between steps, by owner: for a sequence's own tokens, or for its source's."""
-        memories = {f"memories.{index}": memory.keys for index, memory in enumerate(self.memories)}
-        has_source = self.architecture == "encoder-decoder"
-        if role == "source":
-            return memories if has_source else {}
-        layers = {
-            f"{name}.layers.{index}.attention": layer.attention.own.keys
-            for name, stack in self.stacks.items()
-            for index, layer in enumerate(stack.layers)
-            if layer.attention.own and layer.attention.own.visibility.ahead == 0
-        }
-        return layers if has_source else layers | memories
-
-
-_TYPES = {name: value for name, value in globals().items() if isinstance(value, type) and is_dataclass(value)}
-
-
-def to_json(value: Any) -> Any:
-    """A spec, or any part of one, as plain JSON data."""
-    if is_dataclass(value):
-        return {"type": type(value).__name__} | {f.name: to_json(getattr(value, f.name)) for f in fields(value)}
-    if isinstance(value, dict):
-        return {key: to_json(item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        return [to_json(item) for item in value]
-    return value
-
-
-def from_json(data: Any) -> Any:
-    """The inverse of `to_json`. A field that the data lacks takes its default."""
-    if isinstance(data, dict):
-        items = {key: from_json(item) for key, item in data.items() if key != "type"}
-        return _TYPES[data["type"]](**items) if "type" in data else items
-    if isinstance(data, list):
-        return tuple(from_json(item) for item in data)
-    return data

@@ -1,0 +1,1 @@
+"""The mechanisms of DeepSeek-V4.1."""

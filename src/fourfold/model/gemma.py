@@ -1,0 +1,1 @@
+"""The mechanisms of Gemma 3n and Gemma 4."""

@@ -1,0 +1,75 @@
+"""What a model is: frozen data, from which the modules, the cache layout and the kernels' plans all follow.
+
+Every layer takes a weighted sum over a neighbourhood and feeds it forward. The four architectures differ only in
+what a layer may see (`Visibility`) and in whose keys and values it reads (`Source.owner`).
+"""
+
+from fourfold.spec import deepseek, gemma, latent
+from fourfold.spec.model import CacheRole, ModelSpec, Reach
+from fourfold.spec.parts import (
+    CAUSAL,
+    FULL,
+    Activation,
+    Architecture,
+    Attention,
+    Cache,
+    Dense,
+    Drafter,
+    Embedding,
+    Entries,
+    FeedForward,
+    Head,
+    HeadName,
+    Keys,
+    Layer,
+    Memory,
+    Norm,
+    Norms,
+    Pooling,
+    Precision,
+    RelativeBias,
+    RelativePositions,
+    Rotary,
+    Source,
+    Stack,
+    Visibility,
+)
+from fourfold.spec.stored import Part, from_json, to_json
+
+__all__ = [
+    "CAUSAL",
+    "FULL",
+    "Activation",
+    "Architecture",
+    "Attention",
+    "Cache",
+    "CacheRole",
+    "Dense",
+    "Drafter",
+    "Embedding",
+    "Entries",
+    "FeedForward",
+    "Head",
+    "HeadName",
+    "Keys",
+    "Layer",
+    "Memory",
+    "ModelSpec",
+    "Norm",
+    "Norms",
+    "Part",
+    "Pooling",
+    "Precision",
+    "Reach",
+    "RelativeBias",
+    "RelativePositions",
+    "Rotary",
+    "Source",
+    "Stack",
+    "Visibility",
+    "deepseek",
+    "from_json",
+    "gemma",
+    "latent",
+    "to_json",
+]

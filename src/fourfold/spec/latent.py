@@ -1,0 +1,1 @@
+"""The attention of a decoder that was converted to read one global cache."""
