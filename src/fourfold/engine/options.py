@@ -1,6 +1,7 @@
 """Generation options: the caller's, over the checkpoint's, over ours."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
@@ -32,6 +33,9 @@ class Options:
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
     repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
     no_repeat_ngram_size: int = 0
     logprobs: int | None = None  # how many alternatives to give with each token's
     json_schema: Mapping[str, Any] | str | None = None
@@ -74,6 +78,15 @@ def _stop_strings(value: Any) -> tuple[str, ...] | None:
     return tuple(strings) if valid else None
 
 
+def _biases(value: Any) -> dict[int, float] | None:
+    """Ids may be written as text, since JSON has no other keys."""
+    if not isinstance(value, Mapping) or not all(re.fullmatch("[0-9]{1,9}", str(token)) for token in value):
+        return None
+    _, plain = _number("", lambda bias: -100 <= bias <= 100)
+    biases = {int(token): plain(bias) for token, bias in value.items()}
+    return None if None in biases.values() else biases
+
+
 _OPTIONS: dict[str, Check] = {
     "max_tokens": _whole(1),
     "min_tokens": _whole(0),
@@ -91,6 +104,9 @@ _OPTIONS: dict[str, Check] = {
         lambda value: value if isinstance(value, bool | str) and value in (True, False, "never") else None,
     ),
     "repetition_penalty": _number("from 1e-9 to 1e9 (1 is none)", lambda value: 1e-9 <= value <= 1e9),
+    "frequency_penalty": _number("from -2 to 2", lambda value: -2 <= value <= 2),
+    "presence_penalty": _number("from -2 to 2", lambda value: -2 <= value <= 2),
+    "logit_bias": ("a dict from token ids to numbers from -100 to 100", _biases),
     "no_repeat_ngram_size": _whole(0),
     "logprobs": _whole(0, MAX_LOGPROBS),
     "json_schema": (
@@ -241,6 +257,8 @@ def _read_token_ids(checkpoint: Checkpoint, options: Options, stated: dict[str, 
             return min(valid)
         raise _bad_setting(checkpoint, name, stated[name], f"a token id below {count}")
 
+    if (highest := max(options.logit_bias, default=0)) >= count:
+        raise InputError(f"logit_bias must name token ids below {count}, not {highest}.")
     options.end = frozenset(ids("eos_token_id", stated.get("eos_token_id", [])))
     options.forced_first, options.forced_last = one("forced_bos_token_id"), one("forced_eos_token_id")
     if checkpoint.spec.architecture == "encoder-decoder":

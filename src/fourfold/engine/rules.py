@@ -18,7 +18,9 @@ class Rules:
         self.options = options
         self.max_length = len(prompt) + max_tokens
         self.min_length = max(options.min_length, len(prompt) + options.min_tokens)
-        self._source = source or prompt
+        self._source, self._starts_at = source or prompt, len(prompt)
+        biases = options.logit_bias
+        self._biases = (np.array(list(biases)), np.array(list(biases.values()), np.float32)) if biases else None
         self.forced: dict[int, int] = {}  # by position
         if options.forced_first is not None and len(prompt) == 1:
             self.forced[1] = options.forced_first
@@ -34,6 +36,11 @@ class Rules:
             values = row[seen] - zero
             penalty = options.repetition_penalty
             row[seen] = np.where(values < 0, values * penalty, values / penalty) + zero
+        if options.frequency_penalty or options.presence_penalty:
+            written, counts = np.unique(np.array(tokens[self._starts_at :], np.intp), return_counts=True)
+            row[written] -= counts * options.frequency_penalty + options.presence_penalty
+        if self._biases:
+            row[self._biases[0]] += self._biases[1]
         if options.no_repeat_ngram_size:
             _ban_repeats(row, tokens, tokens, options.no_repeat_ngram_size)
         if options.encoder_no_repeat_ngram_size:

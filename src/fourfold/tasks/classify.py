@@ -75,7 +75,7 @@ def classify_zero_shot(
 
 def rerank(reader: Reader, query: str, documents: list[str]) -> list[Ranked]:
     labels = reader.checkpoint.labels
-    if len(labels) > 2 or (len(labels) == 2 and labels[1].lower() not in _RELEVANT):
+    if not scores_relevance(reader.checkpoint):
         raise TaskError(
             f"This {reader.checkpoint.spec.architecture}, {reader.checkpoint.source}, scores {', '.join(labels[:8])} "
             "rather than relevance. Use a cross-encoder, such as cross-encoder/ms-marco-MiniLM-L6-v2, "
@@ -89,6 +89,11 @@ def rerank(reader: Reader, query: str, documents: list[str]) -> list[Ranked]:
         logits[index] = max(row[0, 0] if reader.width == 1 else row[0, 1] - row[0, 0] for row in outputs)
     scores = logits if rerank_scale(reader.checkpoint) == "logit" else sigmoid(logits)
     return [Ranked(index, float(scores[index])) for index in best(logits, len(logits)).tolist()]
+
+
+def scores_relevance(checkpoint: Checkpoint) -> bool:
+    labels = checkpoint.labels
+    return len(labels) < 2 or (len(labels) == 2 and labels[1].lower() in _RELEVANT)
 
 
 def rerank_scale(checkpoint: Checkpoint) -> Literal["logit", "probability"]:
