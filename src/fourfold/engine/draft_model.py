@@ -70,7 +70,7 @@ class DraftModel(Guesser):
         while agreed < min(history.cached, len(tokens) - 1) and history.tokens[agreed] == tokens[agreed]:
             agreed += 1
         history.cached = min(history.cached, agreed, len(tokens) - 1)
-        history.tokens[follower.agreed :] = new
+        history.tokens[follower.agreed :] = tokens[follower.agreed :]
         follower.agreed = len(tokens)
         if not self._cache.open(history, len(tokens) + guesses - 1):
             return False
