@@ -2,11 +2,14 @@
 
 The file is arrays, each aligned to a cache line, then an index as JSON, then the index's length. Reading it needs
 no PyTorch. It is only a cache: its name covers the code that wrote it, so its layout may change freely.
+
+Weights that the kernels read as they are stored are left in the checkpoint's own files, if it offers them mapped.
 """
 
 import json
 import mmap
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import BinaryIO, Literal
 
@@ -15,7 +18,7 @@ from numpy.typing import NDArray
 
 from fourfold import storage
 from fourfold.backends import machine, plan
-from fourfold.backends.cpu.memory import prefer_huge_pages
+from fourfold.backends.cpu.memory import advise, prefer_huge_pages
 from fourfold.backends.cpu.target import Target
 from fourfold.backends.plan import Plan, Step, Weight
 from fourfold.families import Adapter, Checkpoint
@@ -35,17 +38,43 @@ class Array:
         return self.bytes.ctypes.data
 
 
+@dataclass(frozen=True)
+class Stored:
+    """A weight that is rows of `width` numbers, as the checkpoint has them."""
+
+    format: str
+    width: int
+    matrices: list[tuple[int, int]]  # the address of the values and of any scales: of each expert, or of just one
+
+
 def forms(step: Step) -> dict[str, Form]:
     """The form in which each of a step's weights is stored, by the argument's name."""
     special: dict[str, dict[str, Form]] = {
         "linear": {"weight": "strips"},
-        "lookup": {"table": "table"},
+        "project": {"weight": "table"},
+        "experts": {"gate": "table", "up": "table", "down": "table"},
+        "propose": {"markov_embedding": "table", "markov_head": "table", "confidence": "table"},
         "attend": {"distance_bias": "bias"},
         "attend_disentangled": {"by_distance": "disentangled"},
     }
     names = [name for name, argument in step.arguments.items() if isinstance(argument, Weight)]
     folded = ("bias",) if step.op == "linear" else ()
-    return {name: special.get(step.op, {}).get(name, "floats") for name in names if name not in folded}
+    own = special.get(step.op, {})
+    return {name: own.get(name, "table" if name == "table" else "floats") for name in names if name not in folded}
+
+
+def precision_of(step: Step, precision: Precision) -> Precision:
+    """Heads feed the result directly, with nothing after them to absorb an error, so they are rounded less."""
+    name, (outputs, _) = step.arguments["weight"].name, step.arguments["weight"].shape
+    if name.startswith("heads.") and not name.startswith("heads.tokens") and outputs <= 64:
+        return "float32"
+    return "int8" if precision == "int4" and ".layers." not in name else precision
+
+
+def stays_mapped(checkpoint: Checkpoint, step: Step, argument: str) -> bool:
+    weight, mapped = step.arguments[argument], getattr(checkpoint, "mapped", None)
+    overruns = step.op == "lookup" and weight.shape[-1] % 16  # it reads whole vectors, and a file has no slack
+    return forms(step)[argument] == "table" and mapped is not None and weight.name in mapped and not overruns
 
 
 def array_name(step: Step, argument: str, form: Form) -> str:
@@ -57,7 +86,9 @@ def array_name(step: Step, argument: str, form: Form) -> str:
 
 
 class Bundle:
-    def __init__(self, path: Path, base: "Bundle | None" = None) -> None:
+    def __init__(self, path: Path, checkpoint: Checkpoint, precision: Precision, base: "Bundle | None" = None) -> None:
+        self.checkpoint, self.spec, self.precision = checkpoint, checkpoint.spec, precision
+        self._in_place: dict[str, Stored] = {}
         with path.open("rb") as file:
             region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         prefer_huge_pages(region)
@@ -73,6 +104,23 @@ class Bundle:
 
     def array(self, step: Step, argument: str, form: Form | None = None) -> Array:
         return self.arrays[array_name(step, argument, form or forms(step)[argument])]
+
+    def stored(self, step: Step, argument: str) -> Stored:
+        """A weight in the form "table", wherever it lies."""
+        name, shape = step.arguments[argument].name, step.arguments[argument].shape
+        if not stays_mapped(self.checkpoint, step, argument):
+            array, count = self.array(step, argument), shape[0] if len(shape) > 2 else 1
+            starts = range(array.address, array.address + len(array.bytes), len(array.bytes) // count)
+            return Stored(array.dtype, array.width, [(start, 0) for start in starts])
+        if name not in self._in_place:
+            assert self.checkpoint.mapped
+            mapped = self.checkpoint.mapped[name]
+            # A token reads a few rows of a table, which must not each bring megabytes of their neighbours from disk.
+            for part in (*mapped.values, *mapped.scales) if argument == "table" else ():
+                advise(part, "MADV_RANDOM", "MADV_NOHUGEPAGE")
+            values, scales = ([part.ctypes.data for part in parts] for parts in (mapped.values, mapped.scales))
+            self._in_place[name] = Stored(mapped.format, shape[-1], list(zip_longest(values, scales, fillvalue=0)))
+        return self._in_place[name]
 
 
 def open_bundle(
@@ -93,7 +141,7 @@ def open_bundle(
 
     code = storage.code_digest("spec", "model", *(f"backends/{name}" for name in _PACKING_SOURCES))
     key = storage.digest(checkpoint.fingerprint, adapter and adapter[0].fingerprint, precision, target, code)
-    return Bundle(storage.cached("weights", key, write), adapter[1] if adapter else None)
+    return Bundle(storage.cached("weights", key, write), checkpoint, precision, adapter[1] if adapter else None)
 
 
 _PACKING_SOURCES = (

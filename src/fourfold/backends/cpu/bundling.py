@@ -13,7 +13,7 @@ from fourfold.backends import plan
 from fourfold.backends.calibration import Inputs, calibrate
 from fourfold.backends.capture import capture
 from fourfold.backends.cpu import packing
-from fourfold.backends.cpu.bundle import Bundle, Form, array_name, forms
+from fourfold.backends.cpu.bundle import Bundle, Form, array_name, forms, precision_of, stays_mapped
 from fourfold.backends.cpu.kernels.dots import dot_for
 from fourfold.backends.cpu.memory import SLACK
 from fourfold.backends.cpu.target import Target
@@ -47,9 +47,11 @@ def write_bundle(
                 name = array_name(step, argument, form)
                 if name in writer.arrays or (adapter and name in adapter[1].arrays):
                     continue
+                if stays_mapped(checkpoint, step, argument):
+                    continue
                 tensor = weights[step.arguments[argument].name]
                 if form == "strips":
-                    writer.strips(step, weights, "float32" if adapter else _precision_of(step, precision))
+                    writer.strips(step, weights, "float32" if adapter else precision_of(step, precision))
                 else:
                     writer.tensor(name, _in_form(tensor, form, step))
     index = json.dumps({"plans": plans, "arrays": writer.arrays}).encode()
@@ -67,14 +69,6 @@ def _in_form(tensor: Tensor, form: Form, step: Step) -> Tensor:
     if form in ("bias", "disentangled"):
         return functional.pad(tensor.float(), (PAGE_TOKENS, PAGE_TOKENS), "replicate")
     return tensor.float()
-
-
-def _precision_of(step: Step, precision: Precision) -> Precision:
-    """Heads feed the result directly, with nothing after them to absorb an error, so they are rounded less."""
-    name, (outputs, _) = step.arguments["weight"].name, step.arguments["weight"].shape
-    if name.startswith("heads.") and not name.startswith("heads.tokens") and outputs <= 64:
-        return "float32"
-    return "int8" if precision == "int4" and ".layers." not in name else precision
 
 
 class _Writer:

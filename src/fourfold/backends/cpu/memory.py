@@ -1,5 +1,6 @@
 """Memory for kernels: zeroed, aligned, and costing nothing until it is touched."""
 
+import ctypes
 import mmap
 from contextlib import suppress
 
@@ -25,3 +26,12 @@ def allocate(size: int) -> NDArray[np.uint8]:
 def prefer_huge_pages(region: mmap.mmap) -> None:
     with suppress(AttributeError, OSError):  # Linux only, and only kernels built with them
         region.madvise(mmap.MADV_HUGEPAGE)
+
+
+def advise(array: NDArray[np.uint8], *advice: str) -> None:
+    """Tell the system how part of a mapped file will be read, by the names of those MADV_ constants that it has."""
+    skipped, madvise = array.ctypes.data % mmap.PAGESIZE, ctypes.CDLL(None).madvise
+    for name in (name for name in advice if hasattr(mmap, name)):
+        madvise(
+            ctypes.c_void_p(array.ctypes.data - skipped), ctypes.c_size_t(array.nbytes + skipped), getattr(mmap, name)
+        )

@@ -1,8 +1,9 @@
 """A lowered plan bound to memory: a buffer for each value, and the table of steps that the team walks."""
 
 import struct
+import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,12 @@ from fourfold.backends.cpu.kernels.step import COMING_WORDS, STEP_WORDS
 from fourfold.backends.cpu.kernels.tables import records
 from fourfold.backends.cpu.language import round_up
 from fourfold.backends.cpu.lowering import Call, Fallback, Lowering, PassingPages, Pointers, View
+from fourfold.backends.cpu.lowering.core import LEAST_ROWS
 from fourfold.backends.cpu.memory import SLACK, allocate
 from fourfold.backends.cpu.team import MAX_STEPS, Team
 from fourfold.backends.plan import Value, Weight, map_arguments
 from fourfold.batch import PAGE_TOKENS, Batch, Rows
 
-_LEAST_ROWS = 256
 _SLICE_WORK = 1 << 35  # multiplications between returns to Python, where Ctrl-C is noticed: a fraction of a second
 
 
@@ -43,6 +44,7 @@ class Program:
         self.lowering, self.team, self.calls = lowering, team, lowering.calls
         self.times: NDArray[np.int64] | None = None  # set it to have the clock noted after each call
         self._capacity: dict[Rows, int] = {"tokens": 0, "read": 0, "sequences": 0}
+        self._kept: set[Value] = set()
         self._work = sum(call.work for call in self.calls if isinstance(call, Call))
         self._stops = [*(n for n, call in enumerate(self.calls) if isinstance(call, Fallback)), len(self.calls)]
 
@@ -51,7 +53,7 @@ class Program:
         rows: dict[Rows, int] = {"tokens": tokens, "read": read, "sequences": len(batch.spans)}
         capacity = self._capacity
         if tokens > capacity["tokens"] or read > capacity["read"] or len(batch.spans) > capacity["sequences"]:
-            self._bind({name: max(_LEAST_ROWS, capacity[name], 1 << (n - 1).bit_length()) for name, n in rows.items()})
+            self._bind({name: max(LEAST_ROWS, capacity[name], 1 << (n - 1).bit_length()) for name, n in rows.items()})
         slice_steps = min(MAX_STEPS, len(self.calls) * _SLICE_WORK // (tokens * self._work + 1) + 1)
         start = 0
         for stop in self._stops:
@@ -61,8 +63,18 @@ class Program:
                 self.team.run(steps, count, words.buffer_info()[0], self.lowering.scratch_bytes, times)
             if stop < len(self.calls):
                 self._run_in_pytorch(self.calls[stop], batch)
+                if self.times is not None:
+                    self.times[stop] = time.monotonic_ns()
             start = stop + 1
         return self._result[: rows[self._result_rows]]
+
+    def keep(self, values: Iterable[Value]) -> None:
+        """Let these values outlast a run, so that `value` can read them."""
+        self._kept.update(self.lowering.view(value).value for value in values)
+        self._capacity = dict.fromkeys(self._capacity, 0)
+
+    def value(self, value: Value, rows: int) -> NDArray[np.float32]:
+        return self._array(self.lowering.view(value), value.width, rows)
 
     def _bind(self, capacity: dict[Rows, int]) -> None:
         """Give each value a buffer, reusing those of values that no later call reads."""
@@ -70,7 +82,7 @@ class Program:
         result, target = self.lowering.result, self.lowering.target
         last_use = {view.value: index for index, call in enumerate(self.calls) for view in _views(call)}
         # A thread that has fallen behind reads these to learn that its step is over, so they are never reused.
-        last_use |= dict.fromkeys(self.lowering.tables, len(self.calls))
+        last_use |= dict.fromkeys([*self.lowering.tables, *self._kept], len(self.calls))
         free: dict[int, list[int]] = defaultdict(list)
         self._offsets: dict[Value, int] = {}
         passing_pages = round_up(capacity["tokens"] // PAGE_TOKENS + capacity["sequences"], SHELF)

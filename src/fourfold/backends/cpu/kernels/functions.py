@@ -34,6 +34,11 @@ def exp2(x: Value, rough: bool = False) -> Value:
     ).view(F32)
 
 
+def sigmoid(x: Value) -> Value:
+    """Of one number, as exactly as the C library can."""
+    return 1.0 / (intrinsic("exp", -x) + 1.0)
+
+
 def _times_sigmoid(x: Value, negated_log2: Value) -> Value:
     return x / (exp2(minimum(126.0, negated_log2)) + 1.0)
 

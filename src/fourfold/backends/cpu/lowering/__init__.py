@@ -1,6 +1,6 @@
 """Turns each step of a plan into calls of kernels. Importing a module registers the ops that it lowers."""
 
-from fourfold.backends.cpu.lowering import attention, basic, deepseek, gemma, latent, linear
+from fourfold.backends.cpu.lowering import attention, basic, deepseek, gemma, latent, linear, stored
 from fourfold.backends.cpu.lowering.core import Call, Fallback, Lowering, PassingPages, Pointers, View
 
 __all__ = [
@@ -16,4 +16,5 @@ __all__ = [
     "gemma",
     "latent",
     "linear",
+    "stored",
 ]

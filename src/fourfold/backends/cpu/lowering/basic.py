@@ -17,10 +17,10 @@ def _columns(lowering: Lowering, step: Step) -> None:
 
 @lowers("lookup")
 def _lookup(lowering: Lowering, step: Step) -> None:
-    given, table = step.arguments, lowering.bundle.array(step, "table")
+    given, table = step.arguments, lowering.bundle.stored(step, "table")
     ids, width = lowering.field(Field[given["by"].upper()]), given["table"].shape[1]
     arguments = float(given["scale"]), given["offset"], given.get("addend"), step.output
-    lowering.call(rowwise.lookup, ids, table.address, width, *arguments, dtype=table.dtype)
+    lowering.call(rowwise.lookup, ids, table.matrices[0][0], width, *arguments, dtype=table.format)
 
 
 @lowers("add")

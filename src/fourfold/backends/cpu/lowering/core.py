@@ -18,6 +18,7 @@ from fourfold.backends.plan import Plan, Step, Value
 from fourfold.batch import Rows, in_encoder
 
 ABSENT = (0, 0)  # a matrix that is not given
+LEAST_ROWS = 256  # that any value has room for
 
 Lowerer = Callable[["Lowering", Step], None]
 LOWERERS: dict[str, Lowerer] = {}
@@ -71,15 +72,17 @@ class Lowering:
     def __init__(self, plan: Plan, bundle: Bundle, pages: Pool, windows: Pool, target: Target) -> None:
         self.bundle, self.pages, self.windows, self.target = bundle, pages, windows, target
         self.calls: list[Call | Fallback] = []
+        self.steps: list[Step] = []  # the one that each call was lowered from
         self.scratch_bytes = 4096
         self.passing_page_bytes = 0
         self.views: dict[Value, View] = {}
         self.constants: dict[Any, np.ndarray] = {}  # kept alive for the kernels
         self.tables: list[Value] = []
-        self._made: dict[Any, Any] = {}
+        self.made: dict[Any, Any] = {}  # values that several steps can share
         self._temporaries = count(-1, -1)
         for step in plan:
             LOWERERS.get(step.op, Lowering._fall_back)(self, step)
+            self.steps += [step] * (len(self.calls) - len(self.steps))
         self.result = plan[-1].output and self.view(plan[-1].output)
 
     def view(self, value: Value | None) -> Any:
@@ -87,6 +90,13 @@ class Lowering:
 
     def weight(self, step: Step, argument: str) -> int:
         return self.bundle.array(step, argument).address if step.arguments.get(argument) else 0
+
+    def constant(self, array: np.ndarray) -> int:
+        """The address of these numbers."""
+        return self.constants.setdefault(array.tobytes(), array).ctypes.data
+
+    def need_scratch(self, size: int) -> None:
+        self.scratch_bytes = max(self.scratch_bytes, size)
 
     def norm(self, step: Step, weight: str, bias: str) -> tuple[Any, ...]:
         norm = step.arguments.get("norm")
@@ -113,10 +123,10 @@ class Lowering:
     def field(self, which: Field, rows: Rows = "tokens", among: Rows = "tokens") -> Value:
         """The table of one of the batch's fields."""
         key = int(which), rows_code(rows), rows_code(among)
-        if key not in self._made:
-            self._made[key] = self._table("tokens", 1)
-            self.call(tables.field, *key, self._made[key])
-        return self._made[key]
+        if key not in self.made:
+            self.made[key] = self.table("tokens", 1)
+            self.call(tables.field, *key, self.made[key])
+        return self.made[key]
 
     def rows(self, rows: Rows) -> Value:
         """A table with an item for each row of that kind."""
@@ -126,15 +136,16 @@ class Lowering:
         self, role: Role, rows: Rows, size: int, pooled: bool = False, writing: bool = False
     ) -> tuple[Value, Value]:
         key = int(role), rows_code(rows), size, int(pooled), int(writing)
-        if key not in self._made:
-            self._made[key] = self._table("tokens", Group.WORDS), self._table("sequences", 2)
-            self.call(tables.groups, *key, *self._made[key])
-        return self._made[key]
+        if key not in self.made:
+            self.made[key] = self.table("tokens", Group.WORDS), self.table("sequences", 2)
+            self.call(tables.groups, *key, *self.made[key])
+        return self.made[key]
 
     def temporary(self, rows: Rows, width: int) -> Value:
         return Value(next(self._temporaries), rows, width)
 
-    def _table(self, rows: Rows, words: int) -> Value:
+    def table(self, rows: Rows, words: int) -> Value:
+        """Room for that many words for each row. Only tables may say how many tasks a step has."""
         self.tables.append(self.temporary(rows, 1 + words))
         return self.tables[-1]
 
