@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -20,7 +20,10 @@ from fourfold.spec import ModelSpec, Precision, from_json
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from fourfold.families.mapped import MappedWeights
     from fourfold.families.weights import Shapes
+
+_MOST_READ = 2**34  # weights of more bytes than this are not read through just to name them
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,21 @@ class Checkpoint:
     score_activation: str | None  # a cross-encoder's stated activation: "identity" or "sigmoid"
     pipeline: Pipeline
     weight_digests: dict[Path, str] = field(default_factory=dict, repr=False)
+    in_place: bool = False  # whether its weights are used where they lie, in the formats that they are stored in
+    image_token: int | None = None  # stands for an image, in a model whose vision is left out
+
+    @cached_property
+    def mapped(self) -> MappedWeights | None:
+        """Those weights, found without PyTorch."""
+        if not self.in_place:
+            return None
+        from fourfold.families.mapped import MappedWeights
+        from fourfold.families.registry import family_of
+
+        check_unchanged(self.weight_digests)
+        layout = family_of(self.family).layout
+        assert layout
+        return MappedWeights(list(self.weight_digests), partial(layout, self.spec))
 
     def weights(self, shapes: Shapes) -> dict[str, Tensor]:
         """Every weight by its name in our model. One that is missing, misshapen or left over is an error."""
@@ -47,14 +65,23 @@ class Checkpoint:
         from fourfold.families.weights import Stored
 
         check_unchanged(self.weight_digests)
+        if self.mapped:
+            from fourfold.families.packed import take
+
+            family = family_of(self.family)
+            return take(self.mapped, shapes, family.is_leftover) | family.derived(self)
         modules = sentence.modules(self.folder)
         stored = Stored(fitted(family_of(self.family), self.spec), modules[0][1], sentence.dense_folders(modules))
         return stored.take(self.spec, shapes)
 
 
 def digests(paths: Iterable[Path]) -> dict[Path, str]:
+    """Of their content; or for files that would take minutes to read, of what changes whenever their content does."""
     try:
-        return {path: storage.file_digest(path) for path in paths}
+        stats = {path: path.stat() for path in paths}
+        if sum(stat.st_size for stat in stats.values()) <= _MOST_READ:
+            return {path: storage.file_digest(path) for path in stats}
+        return {path: storage.digest(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats.items()}
     except OSError as error:
         raise CheckpointError(f"Cannot read {error.filename}: {error.strerror}. Restore it and load again.") from error
 
@@ -88,6 +115,8 @@ def open_checkpoint(source: str | Path) -> Checkpoint:
     found = json.loads(entry.read_bytes())
     spec = from_json(found["spec"])
     tokenizer = _open_tokenizer(model_folder)
+    # What such a model derives from its tokenizer is among its weights.
+    derived_from = digests(files.present(model_folder, files.TOKENIZER)).values() if found["in_place"] else ()
     limit = found["stated_limit"] or (tokenizer and tokenizer.max_length) or found["trained_length"]
     return Checkpoint(
         source=str(source),
@@ -95,7 +124,9 @@ def open_checkpoint(source: str | Path) -> Checkpoint:
         family=found["family"],
         spec=spec,
         precision=found["precision"],
-        fingerprint=storage.digest(entry.name, *weights.values(), storage.code_digest("families", "spec")),
+        fingerprint=storage.digest(
+            entry.name, *weights.values(), *derived_from, storage.code_digest("families", "spec")
+        ),
         tokenizer=tokenizer,
         input_limit=min(limit, spec.context),
         generation=found["generation"],
@@ -105,6 +136,8 @@ def open_checkpoint(source: str | Path) -> Checkpoint:
         score_activation=found["score_activation"],
         pipeline=Pipeline(**found["pipeline"]),
         weight_digests=weights,
+        in_place=found["in_place"],
+        image_token=found["image_token"],
     )
 
 

@@ -36,13 +36,13 @@ def describe(folder: Path, modules: list[sentence.Module], weights: bool = True)
     model_folder = modules[0][1]
     raw = read_config(model_folder)
     family = family_of(raw.get("model_type"))
-    with _blaming(model_folder):
+    with blaming(model_folder):
         config = with_defaults(raw) if family.names else SimpleNamespace(**raw)
         spec = family.translate(config)
         validate(spec)
         require(config, is_causal=spec.decoder is not None)
-    stored = Stored(family, model_folder) if weights else None
-    with _blaming(folder):
+    stored = Stored(family, model_folder) if weights and not family.layout else None
+    with blaming(folder):
         if family.names:
             spec = narrow(spec, raw.get("architectures") or [], stored, embeds=len(modules) > 1)
         if "embedding" not in spec.heads:
@@ -62,6 +62,8 @@ def describe(folder: Path, modules: list[sentence.Module], weights: bool = True)
             "problem_type": raw.get("problem_type"),
             "score_activation": sentence.score_activation(folder, raw),
             "pipeline": asdict(sentence.pipeline(folder, modules)),
+            "in_place": family.layout is not None,
+            "image_token": _image_token(raw) if family.layout else None,
         }
 
 
@@ -78,24 +80,30 @@ def read_config(folder: Path) -> dict[str, Any]:
             "and give that as `adapter` if it should be applied."
         )
     raw = files.read_json(folder / "config.json")
-    family_of(raw.get("model_type"))
-    if raw.get("quantization_config") or raw.get("quantization"):
+    family = family_of(raw.get("model_type"))
+    if (raw.get("quantization_config") and not family.layout) or raw.get("quantization"):
         raise CheckpointError(
             f"{folder} is already quantised (its config has a quantization_config), which is not supported. "
             "Load the original, with precision='int8' if it should be small."
         )
-    if raw.get("per_layer_config"):
+    if raw.get("per_layer_config") and not raw["model_type"].startswith("gemma4"):  # which checks its own
         raise unsupported("per_layer_config", raw["per_layer_config"], "the same settings for every layer")
     for part in (raw, raw.get("text_config")):
         for name, value in part.items() if isinstance(part, dict) else ():
             most = _MOST_LAYERS if name in _LAYER_COUNTS else LARGEST
-            if name in _LAYER_COUNTS + _SIZES and value is not None and not (type(value) is int and 0 < value <= most):
-                raise CheckpointError(f"{folder}/config.json has {name} {value!r}. Make it a count from 1 to {most}.")
+            counts = (
+                value if name == "intermediate_size" and isinstance(value, list) else [value]
+            )  # Gemma 3n's, by layer
+            for count in counts if name in _LAYER_COUNTS + _SIZES and value is not None else ():
+                if not (type(count) is int and 0 < count <= most):
+                    raise CheckpointError(
+                        f"{folder}/config.json has {name} {count!r}. Make it a count from 1 to {most}."
+                    )
     return raw
 
 
 @contextmanager
-def _blaming(folder: Path) -> Iterator[None]:
+def blaming(folder: Path) -> Iterator[None]:
     """Configs are anyone's JSON, and both transformers and the translations raise what they happen to on nonsense."""
     try:
         yield
@@ -127,6 +135,12 @@ def _stated_limit(modules: list[sentence.Module]) -> int | None:
     if limit is not None and (type(limit) is not int or limit < 1):
         raise ValueError(f"max_seq_length is {limit!r}, not a positive count")
     return limit
+
+
+def _image_token(raw: dict[str, Any]) -> int | None:
+    if (token := raw.get("image_token_id")) is not None and type(token) is not int:
+        raise ValueError(f"image_token_id is {token!r}, not a token's id")
+    return token
 
 
 def _generation(folder: Path, raw: dict[str, Any], config: Config, spec: ModelSpec) -> dict[str, Any]:

@@ -13,33 +13,27 @@ from fourfold.spec import Architecture, HeadName, ModelSpec
 if TYPE_CHECKING:
     from torch import Tensor
 
-# How transformers' class names begin, where that is not the model type with a capital.
-_STEMS = {
-    "deberta-v2": "DebertaV2",
-    "distilbert": "DistilBert",
-    "gemma3_text": "Gemma3Text",
-    "gpt2": "GPT2",
-    "modernbert": "ModernBert",
-    "mpnet": "MPNet",
-    "mt5": "MT5",
-    "xlm-roberta": "XLMRoberta",
-}
-_LANGUAGE_MODELS = {"gpt2": "GPT2LMHeadModel", "marian": "MarianMTModel", "gemma3_text": "Gemma3ForCausalLM"}
+MULTIMODAL = ("gemma3", "gemma3n", "gemma4", "gemma4_unified")  # only their text models load, and are trained
+_LANGUAGE_MODELS = {"gpt2": "GPT2LMHeadModel", "marian": "MarianMTModel"}
 _ENDINGS = {
     "encoder": "ForMaskedLM",
     "decoder": "ForCausalLM",
+    "causal-encoder-decoder": "ForCausalLM",
     "encoder-decoder": "ForConditionalGeneration",
     "classes": "ForSequenceClassification",
     "tags": "ForTokenClassification",
 }
-_PEFT_TASKS = {"decoder": "CAUSAL_LM", "encoder-decoder": "SEQ_2_SEQ_LM"}
+_PEFT_TASKS = {"decoder": "CAUSAL_LM", "causal-encoder-decoder": "CAUSAL_LM", "encoder-decoder": "SEQ_2_SEQ_LM"}
 
 
 def class_name(model_type: str, architecture: Architecture, head: HeadName) -> str:
     """The transformers class that a config's `architectures` names for a model with this one head."""
-    if head == "tokens" and model_type in _LANGUAGE_MODELS:
-        return _LANGUAGE_MODELS[model_type]
-    return _STEMS.get(model_type, model_type.capitalize()) + _ENDINGS[architecture if head == "tokens" else head]
+    from transformers import CONFIG_MAPPING
+
+    stem = CONFIG_MAPPING[model_type].__name__.removesuffix("Config")
+    if head != "tokens":
+        return stem + _ENDINGS[head]
+    return _LANGUAGE_MODELS.get(model_type, stem.removesuffix("Text") + _ENDINGS[architecture])
 
 
 class Exporter:
@@ -61,8 +55,13 @@ class Exporter:
 
     def checkpoint(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """What `model.safetensors` must hold."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, weight in weights.items():
+            if self.family.layout:
+                names = self.family.layout(self.spec, name)[0]
+                pieces = [piece.clone() for piece in weight] if weight.ndim > 2 else [weight.contiguous()]
+                tensors |= zip(names, pieces, strict=False)
+                continue
             module = name.rpartition(".")[0]
             pieces = weight.split(self.widths(module)) if module in self._linears else [weight]
             for (first, *aliases), piece in zip(self._names(name), pieces, strict=True):
@@ -85,7 +84,7 @@ class Exporter:
             parts = zip(self._names(f"{linear}.weight"), down.split(rank), up.split(self.widths(linear)), strict=True)
             for names, part_down, part_up in parts:
                 module = names[0].removesuffix(".weight")
-                if self.model_type == "gemma3":  # the adapter goes on the whole multimodal model
+                if self.model_type in MULTIMODAL:  # the adapter goes on the whole multimodal model
                     module = module.replace("model.", "model.language_model.", 1)
                 tensors |= {f"{module}.lora_A.weight": part_down, f"{module}.lora_B.weight": part_up}
                 targets.append(module)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fourfold.errors import CheckpointError
+from fourfold.families.mapped import Format
 from fourfold.spec import Activation, Dense, Head, HeadName, ModelSpec
 
 Config = Any  # a transformers config, with its defaults filled in and its old spellings brought up to date
@@ -27,6 +28,10 @@ class Family:
     leftovers: str = ""  # a pattern of the stored tensors that no output depends on
     transposed: bool = False  # the layers' matrices are stored as [inputs, outputs]
     computed: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # from its shape, where it is not stored
+    # Of a family whose weights are used where they lie: a parameter's stored names and their usual format, and the
+    # parameters that no checkpoint stores. transformers has no part in reading such a family.
+    layout: Callable[[ModelSpec, str], tuple[list[str], Format]] | None = None
+    derived: Callable[[Any], dict[str, Any]] = lambda checkpoint: {}
 
     def plain(self, stored: str) -> str:
         """A stored name without what differs between checkpoints of one family."""

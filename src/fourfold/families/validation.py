@@ -8,10 +8,22 @@ from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from fourfold.errors import CheckpointError
-from fourfold.spec import FULL, Attention, Keys, ModelSpec, Source, Stack
+from fourfold.spec import FULL, Attention, Entries, Keys, ModelSpec, Source, Stack
+from fourfold.spec.deepseek import Int64
 
 LARGEST = 2**24  # of any size: kernels index with 32 bits, and float32 counts positions exactly up to here
-_MAY_BE_ZERO = {"behind", "ahead", "positions", "position_offset", "segments"}
+_MAY_BE_ZERO = {
+    "behind",
+    "ahead",
+    "positions",
+    "position_offset",
+    "segments",
+    "value_dim",
+    "filler",
+    "padding",
+    "active",
+    "index",
+}
 _field_types: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
@@ -37,7 +49,10 @@ def validate(spec: ModelSpec) -> None:
             written = {} if has_source else written | memories
         for index, layer in enumerate(stack.layers):
             where = f"{name}.layers.{index}.attention"
-            _attention(layer.attention, where, written)
+            own = {owner: cache.keys for owner, cache in layer.caches(f"{name}.layers.{index}").items()}
+            # A layer may read by name any cache that it writes, but for that of its own source.
+            _attention(layer.attention, where, written | {owner: own[owner] for owner in own if owner != where})
+            written |= own
             for source in layer.attention.sources:
                 _check((source.visibility.ahead == 0) == causal, f"{where} must {'not ' * causal}see later tokens")
             if layer.attention.own:
@@ -70,11 +85,13 @@ def _value(value: Any, kind: Any, where: str) -> None:
     elif kind is int:
         least = 0 if where.rpartition(".")[2] in _MAY_BE_ZERO else 1
         _check(type(value) is int and least <= value <= LARGEST, f"{problem}, not a count from {least} to {LARGEST}")
+    elif kind is Int64:
+        _check(type(value) is int and 0 < value < 2**63, f"{problem}, not a positive whole number of 63 bits")
     elif kind is float:
         _check(type(value) in (int, float) and 0 <= value < math.inf, f"{problem}, not a finite number from 0 up")
     else:
         _check(isinstance(value, kind), f"{problem}, not a {kind.__name__}")
-        for name, field_type in _field_types(kind).items() if is_dataclass(kind) else ():
+        for name, field_type in _field_types(type(value)).items() if is_dataclass(kind) else ():
             _value(getattr(value, name), field_type, f"{where}.{name}")
         _check(getattr(value, "kind", None) != "rms" or not value.bias, f"{where} is an RMS norm with a bias")
 
@@ -103,6 +120,7 @@ def _stack(spec: ModelSpec, stack: Stack, name: str) -> None:
 
 
 def _keys(keys: Keys, where: str) -> None:
+    _check(keys.value_dim or isinstance(keys, Entries), f"{where} has values with no width")
     if keys.rotary:
         turned = 2 * len(keys.rotary.frequencies)
         _check(0 < turned <= keys.key_dim, f"{where} rotates {turned} channels of heads that have {keys.key_dim}")

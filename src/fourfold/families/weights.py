@@ -19,7 +19,10 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 def projections(spec: ModelSpec) -> dict[str, tuple[int, list[int]]]:
-    """Each Linear of the model: the width of its input, and of each output that it computes side by side."""
+    """Each Linear of the model: the width of its input, and of each output that it computes side by side.
+
+    A part that has other Linears than the one that it stands in for states them, in a method of this name.
+    """
 
     def key_value(keys: Keys) -> list[int]:
         return [keys.heads * keys.key_dim, keys.heads * keys.value_dim]
@@ -29,8 +32,14 @@ def projections(spec: ModelSpec) -> dict[str, tuple[int, list[int]]]:
         found[f"{name}.input"] = spec.width, queries + (key_value(attention.own.keys) if attention.own else [])
         found[f"{name}.output"] = attention.heads * sum(s.keys.value_dim for s in attention.sources), [spec.width]
 
+    def add_stated(name: str, part: object) -> None:
+        if stated := getattr(part, "projections", None):
+            found.update({f"{name}.{linear}": widths for linear, widths in stated(spec.width).items()})
+
     found = {f"memories.{i}.input": (spec.width, key_value(memory.keys)) for i, memory in enumerate(spec.memories)}
     for stack_name, stack in spec.stacks.items():
+        add_stated(f"{stack_name}.embedding", stack.embedding)
+        add_stated(f"{stack_name}.norm", stack.norm)
         for index, layer in enumerate(stack.layers):
             name, inner = f"{stack_name}.layers.{index}", layer.feed_forward.width
             add(f"{name}.attention", layer.attention)
@@ -40,6 +49,9 @@ def projections(spec: ModelSpec) -> dict[str, tuple[int, list[int]]]:
                 add(f"{name}.cross_attention", layer.cross_attention)
             found[f"{name}.feed_forward.input"] = spec.width, [inner] * (2 if layer.feed_forward.gated else 1)
             found[f"{name}.feed_forward.output"] = inner, [spec.width]
+            add_stated(name, layer)
+            add_stated(f"{name}.attention", layer.attention)
+            add_stated(f"{name}.feed_forward", layer.feed_forward)
     return found
 
 
