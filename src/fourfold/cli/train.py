@@ -25,7 +25,7 @@ HELP = (
     "Fine-tune a checkpoint, or train a new model.\n\n"
     "The result goes in the folder OUT. If a run stops, the same command resumes it."
 )
-USAGE = "OUT (--from MODEL | --architecture NAME) --objective NAME --data FILE [OPTIONS]"
+USAGE = "OUT (--from MODEL | --architecture NAME | --config FILE) --objective NAME --data FILE [OPTIONS]"
 
 
 def _names(text: str) -> list[str]:
@@ -42,6 +42,7 @@ OPTIONS = (
     *group(
         "A new model",
         Option("architecture", "encoder, decoder, encoder-decoder or causal-encoder-decoder.", "NAME"),
+        Option("config", "In place of --architecture and its sizes: the config.json of a DeepSeek-V4.1 model.", "FILE"),
         Option("size", "tiny (default), small, base or large.", "NAME"),
         Option("width", "A multiple of 64, in place of the size's.", "N", count),
         Option("layers", "In all, in place of the size's.", "N", count),

@@ -34,6 +34,9 @@ class Kernels:
         self._layouts: dict[tuple[object, ...], Layout] = {}
         self._uncut: tuple[Tensor, int, Tensor] | None = None
 
+    def cache(self) -> KVCache:
+        return KVCache()
+
     @contextmanager
     def running(self) -> Iterator[None]:
         with ops.intercepted(self._run), sdpa_kernel(_ATTENTION_KERNELS):

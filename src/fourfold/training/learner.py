@@ -12,11 +12,17 @@ from torch import Tensor, nn
 
 from fourfold.batch import Batch, Span
 from fourfold.engine.options import start_token
+from fourfold.errors import InputError
 from fourfold.families import Checkpoint
-from fourfold.model import KVCache, Transformer
+from fourfold.families.packed import Packed
+from fourfold.model import Transformer
 from fourfold.model.basic import Linear
+from fourfold.model.projection import widened
 from fourfold.spec import Head, HeadName, ModelSpec
+from fourfold.spec.deepseek import StreamStack
 from fourfold.training import losses
+from fourfold.training.deepseek_losses import DeepSeekKernels
+from fourfold.training.deepseek_model import FIXED
 from fourfold.training.dropout import Dropout, drop, stated, uniform
 from fourfold.training.examples import Example, Ids
 from fourfold.training.job import Job
@@ -24,6 +30,7 @@ from fourfold.training.kernels import Kernels
 from fourfold.training.lora import AdaptedLinear
 from fourfold.training.losses import Projection
 from fourfold.training.objectives.labels import NUMBER, ONE
+from fourfold.training.scratch import check_room, parameters
 
 _HIDDEN: HeadName = "embedding"  # a head with no layers: it gives the state that the real one reads
 
@@ -44,14 +51,19 @@ class Predictor(nn.Module):
         self.padding: int | None = None
         self.rows: Ids | None = None  # each token's row, if the table holds only some
 
-    def project(self, examples: Sequence[Example]) -> Projection:
+    def kernels(self) -> Kernels:
+        if isinstance(self.model.spec.decoder, StreamStack):
+            return DeepSeekKernels(self.dtype, self.model)
+        return Kernels(self.dtype, self.dropout.attention_weights * self.training, self.padding)
+
+    def project(self, examples: Sequence[Example], kernels: Kernels | None = None) -> Projection:
         """A row for each target."""
-        spans = [self._span(example) for example in examples]
-        with Kernels(self.dtype, self.dropout.attention_weights * self.training, self.padding).running():
+        spans, kernels = [self._span(example) for example in examples], kernels or self.kernels()
+        with kernels.running():
             if self.start is not None:
                 sources = [self._rows(example.source) for example in examples]
-                self.model("source", Batch([Span(source, range(len(source))) for source in sources]), KVCache())
-            x = self.model(_HIDDEN, Batch(spans), KVCache())
+                self.model("source", Batch([Span(source, range(len(source))) for source in sources]), kernels.cache())
+            x = self.model(_HIDDEN, Batch(spans), kernels.cache())
             if len(x) > sum(len(example.targets) for example in examples):
                 x = x.index_select(0, torch.from_numpy(_scored_rows(examples, spans)).to(x.device))
             stack = getattr(self.model, self.head.stack)
@@ -63,7 +75,8 @@ class Predictor(nn.Module):
                 x = dense(x, table)
         x = drop(x, sum(self.dropout.head[-1:]) * self.training)
         x = x if last.spec.scale == 1 else x * last.spec.scale
-        return Projection(x.to(self.dtype), (table if last.weight is None else last.weight).to(self.dtype), last.bias)
+        weight = table if last.weight is None else last.weight
+        return Projection(x.to(self.dtype), weight.to(self.dtype), last.bias, getattr(last.spec, "cap", None))
 
     def _rows(self, tokens: Any) -> list[int]:
         return (tokens if self.rows is None else self.rows[tokens]).tolist()
@@ -95,6 +108,8 @@ def _scored_rows(examples: Sequence[Example], spans: Sequence[Span]) -> np.ndarr
 
 
 def teacher_from(checkpoint: Checkpoint, head: HeadName, dtype: torch.dtype) -> Predictor:
+    if checkpoint.in_place:  # whose weights are about to be widened. They need no gradient or moments
+        check_room(parameters(checkpoint.spec) // 4, f"with {checkpoint.source}")
     spec = replace(checkpoint.spec, heads={head: checkpoint.spec.heads[head]})
     weights, shapes = Transformer.pretrained(checkpoint).state_dict(), Transformer.unallocated(spec).shapes()
     return Predictor(checkpoint, spec, {name: _copied(weights[name], dtype) for name in shapes}, dtype).eval()
@@ -102,6 +117,7 @@ def teacher_from(checkpoint: Checkpoint, head: HeadName, dtype: torch.dtype) -> 
 
 def _copied(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Out of the checkpoint's mapped file. Norms and biases stay float32."""
+    weight = widened(weight) if isinstance(weight, Packed) else weight
     return weight.to(dtype if weight.ndim > 1 else torch.float32, copy=True)
 
 
@@ -114,11 +130,15 @@ class Learner(Predictor):
 
     def __init__(self, job: Job, dtype: torch.dtype, sharded: bool = False) -> None:
         student, rank = job.student, job.options.lora
+        if student.checkpoint.in_place and (rank or job.options.dropout):
+            raise InputError(
+                f"A {student.checkpoint.family} model trains whole, with no dropout or lora. Leave that out."
+            )
         spec, weights = student.spec, student.weights()
         if rank:
             learning = {name for name in weights if name.startswith("heads.") and student.trains_head}
         else:  # what a family computes, as Marian does its positions, it would not read back
-            learning = weights.keys() - student.family.computed.keys()
+            learning = {name for name in weights if name not in student.family.computed and not name.endswith(FIXED)}
         # Frozen weights are rounded once, unless they will be saved, or gathered by FSDP with others that are not.
         frozen = dtype if rank and student.takes_adapter and not sharded else torch.float32
         weights = {name: _copied(w, torch.float32 if name in learning else frozen) for name, w in weights.items()}
@@ -146,7 +166,8 @@ class Learner(Predictor):
         self, examples: Sequence[Example], taught: Projection | None = None, temperature: float = 1.0
     ) -> tuple[Tensor, Tensor | None]:
         """The loss summed over the targets; and in validation, where there are labels, how many are predicted."""
-        projection, right = self.project(examples), None
+        kernels = self.kernels()
+        projection, right = self.project(examples, kernels), None
         if taught is None:
             targets = torch.from_numpy(np.concatenate([example.targets for example in examples])).to(
                 projection.x.device
@@ -161,7 +182,11 @@ class Learner(Predictor):
             criterion = losses.cross_entropy(targets.long())
             if not self.training and self.head_name != "tokens":
                 right = (projection.logits().argmax(1) == targets).sum()
-        return losses.total_loss(projection, criterion), right
+        loss = losses.total_loss(projection, criterion)
+        if isinstance(kernels, DeepSeekKernels) and torch.is_grad_enabled():
+            side = kernels.side_loss()
+            loss = loss + (side - side.detach())  # its gradient alone: the loss that is reported is the objective's
+        return loss, right
 
     def with_whole_table(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         if self._whole is None:

@@ -21,10 +21,12 @@ class Projection(NamedTuple):
     x: Tensor  # [targets, width]
     weight: Tensor  # [outputs, width], in the dtype of x
     bias: Tensor | None
+    cap: float | None = None  # the logits are `cap * tanh(y / cap)`
 
     def logits(self, rows: slice = slice(None)) -> Tensor:
         logits = functional.linear(self.x[rows], self.weight).float()
-        return logits if self.bias is None else logits.add_(self.bias)
+        logits = logits if self.bias is None else logits.add_(self.bias)
+        return logits.div_(self.cap).tanh() * self.cap if self.cap else logits
 
 
 def cross_entropy(targets: Tensor) -> Criterion:
@@ -74,8 +76,19 @@ def divergence(teacher: Projection, temperature: float) -> Criterion:
     return criterion
 
 
+def _capped(inner: Criterion, cap: float) -> Criterion:
+    def criterion(logits: Tensor, rows: slice) -> Tensor:
+        slopes = logits.div_(cap).tanh_().square().neg_().add_(1)
+        loss = inner(logits.mul_(cap), rows)
+        logits.mul_(slopes)
+        return loss
+
+    return criterion
+
+
 def total_loss(projection: Projection, criterion: Criterion) -> Tensor:
-    return _Chunked.apply(*projection, criterion, torch.is_grad_enabled())
+    x, weight, bias, cap = projection
+    return _Chunked.apply(x, weight, bias, _capped(criterion, cap) if cap else criterion, torch.is_grad_enabled())
 
 
 class _Chunked(torch.autograd.Function):

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import difflib
+import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from numbers import Real
 from os import PathLike
+from pathlib import Path
 from typing import Any, get_args
 
 from fourfold.engine.inputs import is_integer
 from fourfold.errors import InputError
+from fourfold.families import files
 from fourfold.spec import Architecture
 from fourfold.tasks import arguments
 
@@ -41,6 +44,7 @@ class Options:
     # Where the model comes from
     source: Folder | None = None
     architecture: Architecture | None = None
+    config: dict[str, Any] | None = None  # of a new DeepSeek-V4.1 model. It may be given as a file or a folder
     size: str | None = None
     width: int | None = None
     layers: int | None = None
@@ -92,11 +96,15 @@ def checked(given: dict[str, Any]) -> Options:
         raise InputError(f"{name} is not an option of training. {fix}")
     arguments.choice("objective", given.get("objective"), OBJECTIVES)
     given = {name: _CHECKS.get(name, _as_given)(name, value) for name, value in given.items() if value is not None}
+    if "config" in given:
+        for name in given.keys() & {"source", "architecture", "size", "width", "layers", "feed_forward"}:
+            raise InputError(f"config describes the whole of a new model. Leave out {name}.")
+        given["architecture"] = "causal-encoder-decoder"
     options = Options(**given)
     if (options.source is None) == (options.architecture is None):
         raise InputError(
             "Give either a model to start from (--from, or source in Python) or the architecture of a new one "
-            f"({', '.join(get_args(Architecture))})."
+            f"({', '.join(get_args(Architecture))}), or a config."
         )
     for name in _FOR_NEW_MODELS if options.source else ("lora",):
         if name in given:
@@ -151,6 +159,20 @@ def _labels(name: str, value: Any) -> list[str]:
     return names
 
 
+def _config(name: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, str | PathLike):
+        path = Path(value).expanduser()
+        value = files.read_json(path / "config.json" if path.is_dir() else path)
+    if not isinstance(value, dict) or value.get("model_type") != "deepseek_v41":
+        raise InputError(
+            "config must be a config.json whose model_type is deepseek_v41. For any other new model, give architecture."
+        )
+    try:
+        return json.loads(json.dumps(value))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"config may hold only what JSON can: {error}") from None
+
+
 def _encoding(name: str, value: Any) -> str:
     try:
         "a".encode(value)
@@ -167,6 +189,7 @@ def _delimiter(name: str, value: Any) -> str:
 
 _CHECKS: dict[str, Check] = {
     "architecture": _one_of(*get_args(Architecture)),
+    "config": _config,
     "size": _one_of(*SIZES),
     "precision": _one_of("float32", "bfloat16"),
     "format": _one_of("text", "document", "csv", "tsv", "jsonl", "parquet"),

@@ -5,6 +5,7 @@ Three of them are families that transformers has: ModernBERT, Llama and BART.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -26,12 +27,14 @@ from fourfold.model import Transformer
 from fourfold.spec import CAUSAL, Architecture, Memory, ModelSpec, Source, Stack, Visibility
 from fourfold.storage import log
 from fourfold.tasks.windows import Frames, stretches
+from fourfold.training import deepseek_model as deepseek
 from fourfold.training.disk import Files, as_json, write, writing
 from fourfold.training.options import HEAD_DIM, SIZES, Options
 
 LOCAL_WINDOW = 64  # of a causal encoder-decoder's upper layers
 _TOKENS_PER_WIDTH = 32  # a trained tokenizer's default size
 _BYTES_PER_PARAMETER = 16  # the weight, its gradient and Adam's two moments
+_WRITERS = (".output.weight", ".output_up.weight", ".feed_forward.down", ".shared_down.weight")
 _SPECIALS = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "mask_token": "<mask>"}
 _STAND_INS = {"bos_token": ("cls_token", "eos_token"), "eos_token": ("sep_token",)}
 _SENTINELS = [f"<extra_id_{index}>" for index in range(100)]
@@ -47,31 +50,39 @@ def create(folder: Path, options: Options, context: int, texts: Iterable[str], l
     architecture, (width, layers) = options.architecture, SIZES[options.size or "tiny"]
     assert architecture
     width, layers, inner = options.width or width, options.layers or layers, options.feed_forward
-    if (needed := (4 * width + 2 * (inner or 4 * width)) * width * layers * _BYTES_PER_PARAMETER) > memory():
-        raise InputError(
-            f"Training {layers} layers of width {width} needs {needed / 2**30:,.0f} GB, and this machine has "
-            f"{memory() / 2**30:,.0f}. Choose a smaller model."
-        )
+    if options.config:
+        stated = deepseek.spec_of(deepseek.fitted(options.config))
+        check_room(parameters(stated), "the model in this config")
+        vocabulary = stated.vocabulary
+    else:
+        check_room((4 * width + 2 * (inner or 4 * width)) * width * layers, f"{layers} layers of width {width}")
+        vocabulary = width * _TOKENS_PER_WIDTH
     sentinels = _SENTINELS if architecture == "encoder-decoder" else []
     settings: dict[str, Any]
     if lender:
         backend, settings = _borrowed(lender, architecture, [] if options.teacher else sentinels)
     else:
-        backend, settings = _trained(texts, options.vocabulary or width * _TOKENS_PER_WIDTH, sentinels), dict(_SPECIALS)
+        backend, settings = _trained(texts, options.vocabulary or vocabulary, sentinels), dict(_SPECIALS)
         _frame(backend, settings, architecture)
-    settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": context}
-    settings |= {"model_input_names": ["input_ids", "attention_mask"]}
     token_ids = {f"{name}_id": backend.token_to_id(settings[name]) for name in ("pad_token", "bos_token", "eos_token")}
     if architecture == "encoder-decoder":
         token_ids["decoder_start_token_id"] = token_ids["bos_token_id"]
-    config = _config(architecture, width, layers, inner, token_ids)
-    config["vocab_size"] = max(backend.get_vocab().values()) + 1
-    config |= {"max_position_embeddings": context, "tie_word_embeddings": True, "dtype": "float32"}
-    spec = family_of(config["model_type"]).translate(with_defaults(config))
-    spec = replace(spec, heads={"tokens": spec.heads["tokens"]})
-    config["architectures"] = [class_name(config["model_type"], spec.architecture, "tokens")]
-    if architecture == "causal-encoder-decoder":
-        config = config_for(spec := causal_encoder_decoder(spec))
+    if options.config:
+        spec = deepseek.spec_of(config := deepseek.fitted(options.config, backend, token_ids))
+    else:
+        config = _config(architecture, width, layers, inner, token_ids)
+        config["vocab_size"] = max(backend.get_vocab().values()) + 1
+        config |= {"max_position_embeddings": context, "tie_word_embeddings": True, "dtype": "float32"}
+        spec = family_of(config["model_type"]).translate(with_defaults(config))
+        spec = replace(spec, heads={"tokens": spec.heads["tokens"]})
+        config["architectures"] = [class_name(config["model_type"], spec.architecture, "tokens")]
+        if architecture == "causal-encoder-decoder":
+            config = config_for(spec := causal_encoder_decoder(spec))
+    settings |= {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": spec.context if options.config else context,
+    }
+    settings |= {"model_input_names": ["input_ids", "attention_mask"]}
     content: Files = {
         "config.json": as_json(config),
         "tokenizer.json": backend.to_str().encode(),
@@ -83,6 +94,18 @@ def create(folder: Path, options: Options, context: int, texts: Iterable[str], l
         for name, item in content.items():
             write(folder / name, item)
     return replace(open_checkpoint(folder), source=f"The new {architecture}")
+
+
+def parameters(spec: ModelSpec) -> int:
+    return sum(math.prod(shape) for shape in Transformer.unallocated(spec).shapes().values())
+
+
+def check_room(parameters: int, what: str) -> None:
+    if (needed := parameters * _BYTES_PER_PARAMETER) > memory():
+        raise InputError(
+            f"Training {what} needs {needed / 2**30:,.0f} GB, and this machine has {memory() / 2**30:,.0f}. "
+            "Choose a smaller model."
+        )
 
 
 def _trained(texts: Iterable[str], vocabulary: int, sentinels: list[str]) -> tokenizers.Tokenizer:
@@ -174,12 +197,14 @@ def _initial(spec: ModelSpec) -> dict[str, Tensor]:
     """Small weights, and smaller ones where they write to the residual stream, so that its size is kept with depth."""
     spread, depth = (0.4 / spec.width) ** 0.5, sum(len(stack.layers) for stack in spec.stacks.values())
     return {
-        name: initial(name, shape, spread * ((2 * depth) ** -0.5 if name.endswith(".output.weight") else 1))
+        name: initial(name, shape, spread * ((2 * depth) ** -0.5 if name.endswith(_WRITERS) else 1))
         for name, shape in Transformer.unallocated(spec).shapes().items()
     }
 
 
 def initial(name: str, shape: tuple[int, ...], spread: float) -> Tensor:
+    if (special := deepseek.initial(name, shape)) is not None:
+        return special
     if len(shape) > 1:
         return torch.randn(shape).mul_(spread)
     return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)

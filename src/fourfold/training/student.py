@@ -12,7 +12,7 @@ from torch import Tensor
 from fourfold.errors import TaskError
 from fourfold.families import Checkpoint, files, sentence
 from fourfold.families.description import read_config, with_defaults
-from fourfold.families.export import Exporter, class_name
+from fourfold.families.export import MULTIMODAL, Exporter, class_name
 from fourfold.families.family import decoder_heads
 from fourfold.families.own import config_for
 from fourfold.families.registry import family_of
@@ -20,19 +20,29 @@ from fourfold.families.weights import Stored
 from fourfold.model import Transformer
 from fourfold.spec import Head, HeadName
 from fourfold.storage import log
-from fourfold.training import lora
+from fourfold.training import deepseek_model, lora
 from fourfold.training.disk import Files, as_json
 from fourfold.training.objectives.labels import Labels
-from fourfold.training.scratch import initial
+from fourfold.training.scratch import check_room, initial, parameters
 
 _NEW_HEAD_SPREAD = 0.02
-_NO_PADDING_ROW = ("gpt2", "t5", "mt5", "fourfold")  # in the others, transformers holds the pad token's row fixed
+_NO_PADDING_ROW = (
+    "gpt2",
+    "t5",
+    "mt5",
+    "fourfold",
+    "deepseek_v41",
+)  # in the others, transformers holds the pad token's row fixed
 _OLD_HEAD_SETTINGS = ("num_labels", "_num_labels", "id2label", "label2id", "problem_type", "torch_dtype", "auto_map")
 
 
 class Student:
     def __init__(self, checkpoint: Checkpoint, head: HeadName, labels: Labels | None = None) -> None:
         self.checkpoint, self.head = checkpoint, head
+        if checkpoint.in_place:
+            if head != "tokens":
+                raise TaskError(f"A {checkpoint.family} model can learn only the next token. Start from an encoder.")
+            check_room(parameters(checkpoint.spec), checkpoint.source)
         self._folder = sentence.modules(checkpoint.folder)[0][1]
         self._raw = self._retargeted(read_config(self._folder), labels)
         self.family = family_of(self._raw["model_type"])
@@ -45,13 +55,16 @@ class Student:
         if not self.family.names:
             self._raw |= config_for(self.spec)
         self.padding = None if self._raw["model_type"] in _NO_PADDING_ROW else self.config.pad_token_id
-        self.exporter = Exporter(self._raw["model_type"], self.spec, set(self._stored().names))
+        known = set() if checkpoint.in_place else set(self._stored().names)
+        self.exporter = Exporter(self._raw["model_type"], self.spec, known)
         # Read now, so that the run does not depend on their staying there.
         copied = files.present(self._folder, (*files.TOKENIZER, "generation_config.json"))
         self._copies: Files = {path.name: path.read_bytes() for path in copied}
 
     def _retargeted(self, raw: dict[str, Any], labels: Labels | None) -> dict[str, Any]:
-        if raw["model_type"] == "gemma3":  # only its text model is trained
+        if raw["model_type"] == "deepseek_v41":
+            return deepseek_model.unquantised(raw)
+        if raw["model_type"] in MULTIMODAL:
             outer = with_defaults(raw)
             raw = outer.text_config.to_diff_dict() | {"tie_word_embeddings": outer.tie_word_embeddings}
         raw = {name: value for name, value in raw.items() if name not in _OLD_HEAD_SETTINGS} | {"dtype": "float32"}
