@@ -70,7 +70,7 @@ def create(folder: Path, options: Options, context: int, texts: Iterable[str], l
     if options.config:
         spec = deepseek.spec_of(config := deepseek.fitted(options.config, backend, token_ids))
     else:
-        config = _config(architecture, width, layers, inner, token_ids)
+        config = _config(architecture, width, layers, token_ids, inner)
         config["vocab_size"] = max(backend.get_vocab().values()) + 1
         config |= {"max_position_embeddings": context, "tie_word_embeddings": True, "dtype": "float32"}
         spec = family_of(config["model_type"]).translate(with_defaults(config))
@@ -154,7 +154,7 @@ def _frame(backend: tokenizers.Tokenizer, settings: dict[str, str], architecture
 
 
 def _config(
-    architecture: Architecture, width: int, layers: int, inner: int | None, token_ids: dict[str, Any]
+    architecture: Architecture, width: int, layers: int, token_ids: dict[str, Any], inner: int | None = None
 ) -> dict[str, Any]:
     heads = width // HEAD_DIM
     if architecture == "encoder-decoder":
