@@ -19,6 +19,8 @@ from fourfold.backends.cpu.language import (
     current,
     intrinsic,
     loop,
+    maximum,
+    minimum,
     select,
     value,
     vectors,
@@ -26,17 +28,29 @@ from fourfold.backends.cpu.language import (
 )
 
 UNLIMITED = 1 << 30  # a distance
+SPLIT_CAPACITY = 2048  # blocks of keys, times their tokens, that may be shared out at once
+_SPLIT_ROWS = 16  # the most tokens that a group may have for its keys to be shared out among threads
+_SPLIT_GROUPS = 4  # the most groups, for each thread: more keep all the threads busy as they are
+_LIGHT_JOIN = 4096  # values
 
 
 def scratch_bytes(layout: HeadLayout, rows: int) -> int:
     return rows * (State.row_bytes(layout) + query_bytes(layout))
 
 
+def _piece_count(thread: Thread, groups: Table, most: Table, behind: Value) -> Value:
+    """With few queries and many keys in sight, each task does one block of a group's, and `join` merges them."""
+    count, keys, rows = groups.count // Group.WORDS, most[0], most[1]
+    blocks = minimum(ceil_div(keys, KEY_BLOCK), ceil_div(behind + rows - 1, KEY_BLOCK) + 1)
+    few = (thread.threads > 1) & (count <= _SPLIT_GROUPS * thread.threads) & (rows <= _SPLIT_ROWS)
+    return select(few & (behind >= KEY_BLOCK) & (count * blocks * rows <= SPLIT_CAPACITY), maximum(blocks, 1), 1)
+
+
 @kernel
 def attend(
     thread: Thread,
     groups: Table,
-    split: Table,  # [pieces, rows]. With over one piece, each task does one block and `join` merges them
+    most: Table,
     passing_pages: Matrix,
     pool: Bytes,
     offset: Value,
@@ -55,13 +69,13 @@ def attend(
     layout: HeadLayout,
     by_distance: ByDistance,
 ) -> None:
-    dot, piece_count = dot_for(layout.kv, current.target), split[0]
+    dot, piece_count = dot_for(layout.kv, current.target), _piece_count(thread, groups, most, behind)
     for index in thread.share(groups.count // Group.WORDS * heads * piece_count):
         whole, piece, is_split = index // piece_count, index % piece_count, piece_count > 1
         group, number = Group(groups, whole // heads), whole % heads
         rows = group.rows * sharing
         head = Head(thread, layout, pool, offset, page_bytes, number, group, passing_pages)
-        own, shared = thread.scratch, pieces + index * split[1] * sharing * State.row_bytes(layout)
+        own, shared = thread.scratch, pieces + index * most[1] * sharing * State.row_bytes(layout)
         state = State(Pointer(select(is_split, shared.address, own.address), I8), layout)
         queries = own + rows * State.row_bytes(layout)
         task = Task(dot, layout, group, head, sharing, (behind, ahead), by_distance, table, queries, state)
@@ -72,11 +86,14 @@ def attend(
                 _prepare_query(task, token * sharing + member, source, scale)
         first, stop = task.first_key(value(0)) // KEY_BLOCK, ceil_div(task.stop_key(rows - 1), KEY_BLOCK)
         tiles = Tiles(rows)
-        for block in loop(select(is_split, piece, first), select(is_split, piece + 1, stop)):
+        for block in loop(first + piece, select(is_split, first + piece + 1, stop)):
             for row, height in tiles:
                 Tile(task, row, height, block).attend()
         with when(piece_count.equals(1)):
-            _finish(state, layout, group, number, heads, sharing, partial, out)
+            for token in loop(group.rows):
+                for member in loop(sharing):
+                    row, query_head = token * sharing + member, number * sharing + member
+                    _finish(state, layout, row, query_head, heads * sharing, partial, out[group.row + token])
 
 
 def _prepare_query(task: Task, row: Value, source: Pointer, scale: Value) -> None:
@@ -87,35 +104,26 @@ def _prepare_query(task: Task, row: Value, source: Pointer, scale: Value) -> Non
 
 
 def _finish(
-    state: State,
-    layout: HeadLayout,
-    group: Group,
-    number: Value,
-    heads: Value,
-    sharing: Value,
-    partial: Value,
-    out: Matrix,
+    state: State, layout: HeadLayout, row: Value, head: Value, heads: Value, partial: Value, out: Pointer
 ) -> None:
-    lanes = current.target.lanes
-    for token in loop(group.rows):
-        for member in loop(sharing):
-            row, head, results = token * sharing + member, number * sharing + member, out[group.row + token]
-            highest, denominator = state.totals(row)
-            inverse = 1.0 / denominator
-            for channel, mask in vectors(layout.value_dim, lanes):
-                mean = (state.values(row) + channel).load(lanes) * inverse
-                (results + head * layout.value_dim + channel).store(mean, mask)
-            with when(partial > 0):
-                results[heads * sharing * layout.value_dim + head] = highest / LOG2_E + intrinsic("log", denominator)
+    """Write one query head's result. If it saw no key, that is zeros, and a share of nothing in a merged softmax."""
+    lanes, (highest, total) = current.target.lanes, state.totals(row)
+    denominator = maximum(1.0, total)  # the highest score's weight is 1
+    inverse = 1.0 / denominator
+    for channel, mask in vectors(layout.value_dim, lanes):
+        (out + head * layout.value_dim + channel).store((state.values(row) + channel).load(lanes) * inverse, mask)
+    with when(partial > 0):
+        out[heads * layout.value_dim + head] = highest / LOG2_E + intrinsic("log", denominator)
 
 
 @kernel
 def join(
     thread: Thread,
     groups: Table,
-    split: Table,
+    most: Table,
     heads: Value,
     sharing: Value,
+    behind: Value,
     pieces: Bytes,
     partial: Value,
     out: Matrix,
@@ -123,14 +131,16 @@ def join(
     layout: HeadLayout,
 ) -> None:
     """Merge the blocks that `attend` shared out, exactly as it would have. Otherwise there is nothing to do."""
-    piece_count, state = split[0], State(thread.scratch, layout)
-    for whole in thread.share(select(piece_count > 1, groups.count // Group.WORDS * heads, 0)):
-        group = Group(groups, whole // heads)
-        state.clear(group.rows * sharing)
-        for index in loop(whole * piece_count, (whole + 1) * piece_count):
-            piece = State(pieces + index * split[1] * sharing * State.row_bytes(layout), layout)
-            for row in loop(group.rows * sharing):
-                old, new = state.admit(row, *piece.totals(row))
+    piece_count, state, only = _piece_count(thread, groups, most, behind), State(thread.scratch, layout), value(0)
+    tasks = select(piece_count > 1, groups.count // Group.WORDS * heads * sharing, 0)
+    for task in thread.share(tasks, tasks * piece_count * most[1] * layout.channels < _LIGHT_JOIN):
+        whole, group = task // sharing, Group(groups, task // (heads * sharing))
+        for token in loop(group.rows):
+            state.clear(value(1))
+            row = token * sharing + task % sharing
+            for index in loop(whole * piece_count, (whole + 1) * piece_count):
+                piece = State(pieces + index * most[1] * sharing * State.row_bytes(layout), layout)
+                old, new = state.admit(only, *piece.totals(row))
                 for channel in loop(0, layout.channels, CHANNELS):
-                    state.add(row, channel, (piece.values(row) + channel).load(CHANNELS), old, new)
-        _finish(state, layout, group, whole % heads, heads, sharing, partial, out)
+                    state.add(only, channel, (piece.values(row) + channel).load(CHANNELS), old, new)
+            _finish(state, layout, only, task % (heads * sharing), heads * sharing, partial, out[group.row + token])

@@ -106,7 +106,7 @@ class Task:
         return maximum(self.position(row) - self.reach[0], self.group.floor)
 
     def stop_key(self, row: Value) -> Value:
-        return minimum(self.position(row) + self.reach[1] + 1, self.group.keys)
+        return maximum(minimum(self.position(row) + self.reach[1] + 1, self.group.keys), 0)
 
     def factor(self, row: Value) -> Pointer:
         return (self.queries + row * query_bytes(self.layout)).view(F32)

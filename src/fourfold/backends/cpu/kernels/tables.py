@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from enum import IntEnum
 
 from fourfold.backends.cpu.kernels.pages import Group
-from fourfold.backends.cpu.kernels.softmax import KEY_BLOCK
 from fourfold.backends.cpu.kernels.step import Table, Thread, kernel
 from fourfold.backends.cpu.language import (
     Value,
@@ -25,9 +24,6 @@ from fourfold.backends.cpu.language import (
 )
 from fourfold.batch import PAGE_TOKENS, Batch, Rows
 
-SPLIT_CAPACITY = 1024  # blocks of keys, times their queries, that attention may share out at once
-_SPLIT_ROWS = 8  # the most rows that a group may have for its keys to be shared out among threads
-_SPLIT_GROUPS = 4  # the most groups, for each thread: more keep all the threads busy as they are
 _HEADER = 15
 _TOKENS, _READ = -2, -1
 
@@ -135,12 +131,12 @@ def field(thread: Thread, name: Value, rows: Value, among: Value, out: Table) ->
 
 @kernel
 def groups(
-    thread: Thread, role: Value, rows: Value, size: Value, pooled: Value, writing: Value, out: Table, split: Table
+    thread: Thread, role: Value, rows: Value, size: Value, pooled: Value, writing: Value, out: Table, most: Table
 ) -> None:
     """The rows in `Group`s of at most `size`, divided at its multiples. In `writing`, less those that pages hold.
 
-    If `pooled`, position plays no part, so neighbours with one source, such as beams, may share a group. `split` gets
-    [pieces, rows]: with few queries and many keys, attention shares out each group's blocks of keys.
+    If `pooled`, position plays no part, so neighbours with one source, such as beams, may share a group. A span that
+    fits one group is divided only in `writing`. `most` gets the most keys, and the most rows, that a group has.
     """
     for _ in thread.share(value(1)):
         words, row, passing_pages, most_keys, most_rows, open_source = (Variable(0) for _ in range(6))
@@ -163,7 +159,8 @@ def groups(
                     row += stop - position
                     position.set(stop)
             for _ in while_(lambda: position < stop):  # noqa: B023
-                count = minimum(stop - position, size - position % size)
+                whole = writing.equals(0) & (stop - first <= size)
+                count = minimum(stop - position, select(whole, size, size - position % size))
                 for word, number in enumerate((row, count, position, floor, keys, pages)):
                     out.items[words + word] = number
                 for variable, new in ((words, words + Group.WORDS), (row, row + count), (position, position + count)):
@@ -172,7 +169,4 @@ def groups(
                 open_source.set(1)
             most_keys.set(maximum(most_keys, keys))
             passing_pages += ceil_div(span.count, PAGE_TOKENS)
-        count, pieces = words // Group.WORDS, ceil_div(most_keys, KEY_BLOCK)
-        few = (thread.threads > 1) & (count <= _SPLIT_GROUPS * thread.threads) & (most_rows <= _SPLIT_ROWS)
-        split.items[0] = select(few & (count * pieces * most_rows <= SPLIT_CAPACITY), pieces, 1)
-        split.items[1], out.items[-1] = most_rows, words
+        most.items[0], most.items[1], out.items[-1] = most_keys, most_rows, words

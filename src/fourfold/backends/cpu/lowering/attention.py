@@ -9,7 +9,7 @@ from fourfold.backends.cpu.kernels import attention, pages
 from fourfold.backends.cpu.kernels.dots import TILE_ROWS, dot_for
 from fourfold.backends.cpu.kernels.pages import HeadLayout
 from fourfold.backends.cpu.kernels.softmax import ByDistance, State
-from fourfold.backends.cpu.kernels.tables import SPLIT_CAPACITY, Field, Role
+from fourfold.backends.cpu.kernels.tables import Field, Role
 from fourfold.backends.cpu.lowering.core import ABSENT, Lowering, PassingPages, lowers
 from fourfold.backends.cpu.memory import allocate
 from fourfold.backends.plan import Step, Value
@@ -87,22 +87,23 @@ def _read(
     sharing = given["q"].width // head.key_dim // cache.heads
     size = max(TILE_ROWS, _GROUP_ROWS // sharing // 2 * 2)
     pooled = cache.role == Role.SOURCE and not table and visibility == FULL
-    groups, split = lowering.groups(cache.role, given["rows"], size, pooled)
+    groups, most = lowering.groups(cache.role, given["rows"], size, pooled)
     lowering.scratch_bytes = max(lowering.scratch_bytes, attention.scratch_bytes(head, size * sharing))
-    piece_bytes = SPLIT_CAPACITY * cache.heads * sharing * State.row_bytes(head)
+    piece_bytes = attention.SPLIT_CAPACITY * cache.heads * sharing * State.row_bytes(head)
     if piece_bytes not in lowering.constants:
         lowering.constants[piece_bytes] = allocate(piece_bytes)
 
-    limits = (attention.UNLIMITED if n is None else min(n, attention.UNLIMITED) for n in astuple(visibility))
+    behind, ahead = (attention.UNLIMITED if n is None else min(n, attention.UNLIMITED) for n in astuple(visibility))
     query = (
         sharing,
-        *limits,
+        behind,
+        ahead,
         float(given["scale"]),
         *((table.address, table.width) if table else ABSENT),
         given["q"],
     )
     ending = lowering.constants[piece_bytes].ctypes.data, int(given.get("partial", False)), step.output
     lowering.call(
-        attention.attend, groups, split, *cache.arguments, *query, *ending, layout=head, by_distance=by_distance
+        attention.attend, groups, most, *cache.arguments, *query, *ending, layout=head, by_distance=by_distance
     )
-    lowering.call(attention.join, groups, split, cache.heads, sharing, *ending, layout=head)
+    lowering.call(attention.join, groups, most, cache.heads, sharing, behind, *ending, layout=head)
