@@ -24,7 +24,7 @@ def default_kv(precision: Precision, device: str) -> KVFormat:
 
 def open_backend(name: str, checkpoint: Checkpoint, settings: Settings) -> Backend:
     # Imported here, so that a warm start on the CPU never imports PyTorch.
-    if name == "native" and settings.device == "cpu":
+    if name == "native" and settings.device == "cpu" and not settings.shard:
         from fourfold.backends.cpu.backend import CpuBackend
 
         return CpuBackend(checkpoint, settings)

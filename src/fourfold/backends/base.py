@@ -12,7 +12,8 @@ from fourfold.families import Adapter
 from fourfold.spec import Precision
 
 Logits = NDArray[np.float32]  # [rows, vocabulary], or one row
-KVFormat = Literal["float32", "bfloat16", "int16"]  # int16, scaled by token and head, is the x86 kernels' alone
+# int16, scaled by token and head, is the x86 kernels' alone. Any but float32 packs `Entries` in their own formats.
+KVFormat = Literal["float32", "bfloat16", "int16", "fp4"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Settings:
     kv: KVFormat
     device: str
     threads: int
+    shard: bool = False  # whether other processes hold shares of the weights
 
 
 class Reductions(Protocol):

@@ -14,10 +14,12 @@ from fourfold.spec import Entries, Keys, ModelSpec
 class Pages:
     """One pool: for each owner, its keys and its values, each [pages, slots, heads, dim]."""
 
-    def __init__(self, caches: Mapping[str, Keys], dtype: torch.dtype, device: torch.device | str) -> None:
+    def __init__(self, caches: Mapping[str, Keys], dtype: torch.dtype, device: torch.device | str, packs: bool) -> None:
         def empty(owner: str, dim: int) -> Tensor:
             keys, slots = caches[owner], -(-PAGE_TOKENS // self.ratios[owner])
             kind = torch.float32 if isinstance(keys, Entries) else dtype
+            if packs and dim and isinstance(keys, Entries) and keys.packed_bytes:
+                dim, kind = keys.packed_bytes, torch.uint8
             return torch.zeros(0, slots, keys.heads, dim, dtype=kind, device=device)
 
         self.ratios = {owner: keys.ratio if isinstance(keys, Entries) else 1 for owner, keys in caches.items()}
@@ -64,10 +66,15 @@ class KVCache:
     """
 
     def __init__(
-        self, model: ModelSpec | None = None, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
+        self,
+        model: ModelSpec | None = None,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str = "cpu",
+        packs_entries: bool = False,  # whether `Entries` are rounded. Their pages then hold bytes, which their ops make
     ) -> None:
-        self.pages = Pages(model.caches("own") | model.caches("source") if model else {}, dtype, device)
-        self.windows = Pages(model.caches("window") if model else {}, dtype, device)
+        self.packs_entries = packs_entries
+        self.pages = Pages(model.caches("own") | model.caches("source") if model else {}, dtype, device, packs_entries)
+        self.windows = Pages(model.caches("window") if model else {}, dtype, device, packs_entries)
         self.unpaged: dict[str, list[tuple[Tensor, Tensor]]] = {}
 
     def write(
@@ -106,6 +113,18 @@ class KVCache:
         table = span.windows if store is self.windows else span.source_pages if cross else span.pages
         slots, (k, v) = store.slots(owner, table, positions), store.tensors[owner]
         return k[slots], v[slots]
+
+    def take(self, owner: str, index: int, span: Span, positions: Tensor) -> Tensor:
+        """The rows of `Entries` at any positions that end a group, [positions, dim]."""
+        store = self._store(owner)
+        if store is None:
+            return self.unpaged[owner][index][0].squeeze(1).index_select(0, positions)
+        table = positions.new_tensor(np.asarray(span.windows if store is self.windows else span.pages))
+        slots = positions % PAGE_TOKENS // store.ratios[owner]
+        return store.tensors[owner][0][table[positions // PAGE_TOKENS], slots, 0]
+
+    def is_paged(self, owner: str) -> bool:
+        return self._store(owner) is not None
 
     def _store(self, owner: str) -> Pages | None:
         return next((store for store in (self.pages, self.windows) if owner in store.tensors), None)

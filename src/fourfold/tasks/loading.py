@@ -34,14 +34,24 @@ class Asked:
     threads: int
     precision: Precision | None
     kv: AskedKV | None
+    shard: bool = False
 
     def open(self, checkpoint: Checkpoint) -> tuple[Backend, Settings]:
         precision = self.precision or checkpoint.precision
-        settings = Settings(precision, self.kv or default_kv(precision, self.device), self.device, self.threads)
+        if self.shard and not checkpoint.in_place:
+            raise InputError(f"{checkpoint.source} has no experts or tables that can be shared out. Leave out shard.")
+        kv = self.kv or default_kv(precision, self.device)
+        if checkpoint.in_place:  # its cache has formats of its own, which only an explicit float32 turns off
+            kv = "float32" if self.kv == "float32" else "fp4"
+            for wrong in {precision, self.backend} & {"int8", "int4", "triton"}:
+                raise InputError(f"{checkpoint.source} runs as it is stored, and not with {wrong}. Leave that out.")
+        settings = Settings(precision, kv, self.device, self.threads, self.shard)
         return open_backend(self.backend, checkpoint, settings), settings
 
 
-def choose_settings(precision: object, device: object, threads: object, backend: str, kv: object) -> Asked:
+def choose_settings(
+    precision: object, device: object, threads: object, backend: str, kv: object, shard: object = False
+) -> Asked:
     arguments.choice("backend", backend, ("native", "reference", "triton"))
     asked_precision = None if precision is None else arguments.choice("precision", precision, get_args(Precision))
     asked_kv = None if kv is None else arguments.choice("kv", kv, get_args(AskedKV))
@@ -54,7 +64,7 @@ def choose_settings(precision: object, device: object, threads: object, backend:
         raise InputError("The triton backend needs a GPU. On the CPU, use the native one.")
     if backend == "native" and integer and chosen != "cpu":
         raise InputError(f"On a GPU, {precision} needs backend='triton'. Or use device='cpu'.")
-    return Asked(backend, chosen, count, asked_precision, asked_kv)
+    return Asked(backend, chosen, count, asked_precision, asked_kv, arguments.flag("shard", shard))
 
 
 def choose_caching(replay: object, prefixes: object, memory: object, prefix_memory: object, disk: object) -> Caching:
@@ -82,7 +92,7 @@ def open_engine(checkpoint: Checkpoint, asked: Asked, caching: Caching, speculat
     backend, settings = asked.open(checkpoint)
     guesser: Guesser | None = None
     if draft:
-        draft_backend = asked.open(draft)[0]
+        draft_backend = replace(asked, shard=False).open(draft)[0]
         # The two hold the same tokens, so they share the memory as their pages do.
         room, own, its = caching.memory_bytes or backend.cache_bytes, _page_bytes(backend), _page_bytes(draft_backend)
         caching = replace(caching, memory_bytes=room * own // (own + its))
