@@ -55,8 +55,8 @@ def first_token(model, prompt):
 
 def prefixes(given, ids):
     earlier, added = ids[: given.tokens], ids[given.tokens : given.tokens + 32]
-    if given.resume:
-        return print(*first_token(load(given, prefix_cache=given.resume), earlier + added))
+    if given.resume:  # another continuation, so that neither finds the other's
+        return print(*first_token(load(given, prefix_cache=given.resume), earlier + added[::-1]))
     cold, _ = first_token(load(given, prefix_cache=False), earlier + added)
     print(f"First token of {len(earlier)} + {len(added)} tokens, cold: {1000 * cold:.0f} ms")
     with tempfile.TemporaryDirectory() as folder:

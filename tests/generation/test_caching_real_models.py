@@ -51,7 +51,7 @@ def test_exact_replay_and_warm_prefixes_give_the_logits_of_a_full_run(tiny, fami
 @pytest.mark.parametrize("family", WINDOWED)
 def test_window_replay_is_the_same_on_both_backends(tiny, family):
     native, plain = (load(tiny(family), backend=backend, replay="window") for backend in ("native", "reference"))
-    for prompt in (ids(60), ids(33) + ids(9, seed=1), ids(60) + [7]):
+    for prompt in (ids(60), ids(33) + ids(9, seed=1), [*ids(60), 7]):
         (found, cached), (expected, _) = logprobs(native, prompt), logprobs(plain, prompt)
         assert np.abs(found - expected).max() < 1e-4
     assert cached == 48
