@@ -29,16 +29,20 @@ def run_check(given: dict[str, Any]) -> int:
     from fourfold.analysis.check import check
     from fourfold.files.jsontext import to_json
 
-    texts = None
-    if given.keys() & {option.name for option in (_TEXTS, *options.SOURCE)}:
-        inputs = Inputs([Role("text", ("text",))], given)
-        rows = list(inputs.rows())
-        if bad := next((row for row in rows if row.problem), None):
-            raise BadRow(bad)
-        texts = inputs.texts(rows).get("text", [])
-    report = check(given["model"], texts, **chosen(_LOAD, given))
+    report = check(given["model"], given_texts(given), **chosen(_LOAD, given))
     terminal.write((to_json(asdict(report)) if "json" in given else _describe(report)) + "\n")
     return 0 if report.agrees else DISAGREES
+
+
+def given_texts(given: dict[str, Any]) -> list[str] | None:
+    """Those of the arguments or of a file. None if neither was given."""
+    if not given.keys() & {option.name for option in (_TEXTS, *options.SOURCE)}:
+        return None
+    inputs = Inputs([Role("text", ("text",))], given)
+    rows = list(inputs.rows())
+    if bad := next((row for row in rows if row.problem), None):
+        raise BadRow(bad)
+    return inputs.texts(rows).get("text", [])
 
 
 def _describe(report: Report) -> str:

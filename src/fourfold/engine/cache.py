@@ -30,7 +30,7 @@ class Caching:
 
 class Cache:
     def __init__(self, spec: ModelSpec, backend: Backend, caching: Caching) -> None:
-        self._reach, self._lookback, self._caching = spec.reach, spec.lookback, caching
+        self._reach, self._lookback, self.caching = spec.reach, spec.lookback, caching
         room = caching.memory_bytes or backend.cache_bytes
         page_bytes, window_bytes = backend.pages.page_bytes, backend.windows.page_bytes
         window_room = 0 if not window_bytes else room // 3 if page_bytes else room
@@ -57,10 +57,10 @@ class Cache:
         leader, *others = request.histories
         length, source = len(leader.tokens), len(request.source or ())
         first_read = request.read.start if request.read else length - 1
-        mode = "exact" if request.read and self._caching.replay == "window" else self._caching.replay
+        mode = "exact" if request.read and self.caching.replay == "window" else self.caching.replay
         reuse = None if request.whole or request.segments else self.reuse
         if reuse:
-            identity = self._caching.identity, job.program, job.adapter and job.adapter.fingerprint, mode, request.salt
+            identity = self.caching.identity, job.program, job.adapter and job.adapter.fingerprint, mode, request.salt
             leader.names = leader.names or [first_name(*identity)]
             reuse.share_pages(leader, first_read // PAGE_TOKENS)
         found, shared = len(leader.pages), [_common_pages(leader, other) for other in others]

@@ -68,7 +68,7 @@ class ModelSpec(Part):
         """What is kept between steps, by owner: for all a sequence's tokens, its last few, or its source's."""
         return {
             owner: cache.keys
-            for writer in self._writers.values()
+            for writer in self.writers.values()
             for owner, cache in writer.items()
             if self._role(owner, cache) == role
         }
@@ -79,7 +79,7 @@ class ModelSpec(Part):
             windows = (cache for owner, cache in writer.items() if self._role(owner, cache) == "window")
             return max((cache.behind or 0 for cache in windows), default=0)
 
-        reaches = {name: behind(writer) for name, writer in self._writers.items()}
+        reaches = {name: behind(writer) for name, writer in self.writers.items()}
         skips = self.architecture == "causal-encoder-decoder"
         skips &= not any(owner.startswith("decoder.") for owner in self.caches("own"))
         upper = [reach for name, reach in reaches.items() if skips and name.startswith("decoder.")]
@@ -87,7 +87,7 @@ class ModelSpec(Part):
         return Reach(max(reaches.values(), default=0), sum(reaches.values()) - sum(upper) - drafter, levels, drafter)
 
     @cached_property
-    def _writers(self) -> dict[str, dict[str, Cache]]:
+    def writers(self) -> dict[str, dict[str, Cache]]:
         """The caches of each layer, memory and drafter."""
         parts = [
             *(
