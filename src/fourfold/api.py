@@ -57,6 +57,7 @@ def load(
     cache_memory: int | str | None = None,
     prefix_memory: int | str | None = None,
     prefix_disk: int | str | None = None,
+    shard: bool = False,
 ) -> Model:
     """Load a checkpoint by its Hugging Face name or from its folder.
 
@@ -75,8 +76,10 @@ def load(
         cache_memory: Bytes for all cached keys and values, as a number or as "2GB". By default a third of memory.
         prefix_memory: How much of that the prefix cache may keep. By default a quarter.
         prefix_disk: How much the prefix cache's folder may hold. By default 10 GiB.
+        shard: Share out DeepSeek-V4.1's experts and tables among the processes that torchrun started. This returns in
+            the first of them. Each of the others does its share of the work, and exits when the first does.
     """
-    asked = choose_settings(precision, device, threads, backend, kv)
+    asked = choose_settings(precision, device, threads, backend, kv, shard)
     caching = choose_caching(replay, prefix_cache, cache_memory, prefix_memory, prefix_disk)
     checkpoint = open_source("The source", source)
     adapters = Adapters(checkpoint, default=adapter)

@@ -139,7 +139,9 @@ class LayeredBackend:
 
 def layered_engine(layout, step_tokens=64, guesser=None, **caching):
     spec = layered_spec(layout)
-    checkpoint = SimpleNamespace(source="toy", spec=spec, tokenizer=None, generation={}, input_limit=spec.context)
+    checkpoint = SimpleNamespace(
+        source="toy", image_token=None, spec=spec, tokenizer=None, generation={}, input_limit=spec.context
+    )
     return Engine(checkpoint, LayeredBackend(spec, step_tokens), Caching(**{"prefixes": True} | caching), guesser)
 
 

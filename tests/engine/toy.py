@@ -83,7 +83,9 @@ class ToyBackend:
 def toy_engine(architecture="decoder", step_tokens=64, page_limit=1000, context=200, **generation):
     spec = toy_spec(architecture, context)
     generation = {"eos_token_id": END, "decoder_start_token_id": 0} | generation
-    checkpoint = SimpleNamespace(source="toy", spec=spec, tokenizer=None, generation=generation, input_limit=context)
+    checkpoint = SimpleNamespace(
+        source="toy", image_token=None, spec=spec, tokenizer=None, generation=generation, input_limit=context
+    )
     return Engine(checkpoint, ToyBackend(spec, step_tokens, page_limit))
 
 

@@ -130,6 +130,7 @@ LOAD = group(
     Option("cache_memory", "For cached keys and values, such as 2GB. Default: a third of memory.", "SIZE"),
     Option("prefix_memory", "How much of that the prefix cache may keep. Default: a quarter.", "SIZE"),
     Option("prefix_disk", "How much the prefix cache's folder may hold. Default: 10GiB.", "SIZE"),
+    _flag("shard", "Share out DeepSeek-V4.1's experts and tables among the processes of torchrun."),
 )
 
 GENERATION = group(

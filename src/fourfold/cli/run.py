@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -34,6 +35,8 @@ def options_of(task: Task) -> tuple[Option, ...]:
 
 
 def run_task(task: Task, given: dict[str, Any]) -> int:
+    if "shard" in given and os.environ.get("RANK", "0") != "0":  # the input and the output are the first process's
+        fourfold.load(given["model"], **chosen(options.LOAD, given))
     if task.name == "logits" and "tokenize" not in given and all(map(str.isdecimal, given.get("texts", [""]))):
         given["texts"] = [" ".join(given["texts"])]
     run = _Run(task, given)

@@ -85,6 +85,7 @@ class Engine:
         passes = []
         for index, item in enumerate(inputs):
             tokens = checked_tokens(item.tokens, count, spec.context)
+            self._refuse_images(tokens)
             source = self._checked_source(item.source, paged)
             request = Pass(tokens, source, checked_read(item.read, len(tokens)), index, reduce)
             request.paged, request.pooled, request.whole = paged, pooled, pooled or not paged
@@ -125,6 +126,7 @@ class Engine:
         spec, speller = self.spec, self._speller
         if options.start is None:
             prompt, source = checked_tokens(ids, vocabulary(spec, spec.decoder), spec.context, "prompt"), None
+            self._refuse_images(prompt)
         else:
             prompt, source = array("i", [options.start]), self._checked_source(ids, on_decoder=True)
         if options.stop and not speller:
@@ -175,6 +177,13 @@ class Engine:
             width = self.spec.heads["tokens"].layers[-1].width
             self._compiler = GrammarCompiler(self._speller.tokenizer, width, options.end)
         return self._compiler.compile(options.json_schema)
+
+    def _refuse_images(self, tokens: Ints) -> None:
+        if (image := self.checkpoint.image_token) is not None and image in tokens:
+            raise InputError(
+                f"The token {image} at position {tokens.index(image)} stands for an image, but only this model's text "
+                "is supported. Remove the image."
+            )
 
     def _checked_source(self, source: Any, on_decoder: bool) -> Ints | None:
         spec = self.spec

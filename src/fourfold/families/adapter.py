@@ -125,6 +125,8 @@ class Adapter:
 
 
 def open_adapter(source: str | Path, checkpoint: Checkpoint) -> Adapter:
+    if checkpoint.in_place:
+        raise CheckpointError(f"A {checkpoint.family} model takes no LoRA adapter. Leave it out.")
     folder = hub.locate(source)
     if not (folder / "adapter_config.json").is_file():
         raise CheckpointError(f"{source} has no adapter_config.json. Give a folder that PEFT's save_pretrained wrote.")

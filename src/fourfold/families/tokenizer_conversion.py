@@ -41,7 +41,7 @@ def _load(folder: str) -> tuple[dict[str, Any], Any]:
     from transformers import AutoTokenizer, PreTrainedConfig
 
     raw = files.read_json(Path(folder, "config.json"))
-    config = {"config": PreTrainedConfig()} if raw["model_type"] == "fourfold" else {}
+    config = {"config": PreTrainedConfig()} if raw["model_type"] in ("fourfold", "deepseek_v41") else {}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*sacremoses")  # recommended by Marian's tokenizer, and never used by it
         loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True, **config)

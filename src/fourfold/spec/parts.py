@@ -131,7 +131,8 @@ class Attention(Part):
     def caches(self, name: str) -> dict[str, Cache]:
         """Those that it writes, by owner. Keys that look ahead serve one step alone, and are not among them."""
         own = self.own
-        return {name: Cache(own.keys, own.visibility.behind)} if own and own.visibility.ahead == 0 else {}
+        causal = own and own.visibility.ahead is not None and own.visibility.ahead <= 0
+        return {name: Cache(own.keys, own.visibility.behind)} if own and causal else {}
 
 
 @dataclass(frozen=True)

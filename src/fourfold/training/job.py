@@ -29,7 +29,7 @@ _STEP_TOKENS = 2048
 _VALIDATIONS = 10
 # The other options act through the examples or the schedule, or change only how a run is carried out.
 _DECIDING = (
-    *("objective", "architecture", "feed_forward", "lora", "temperature"),
+    *("objective", "architecture", "config", "feed_forward", "lora", "temperature"),
     *("warmup", "weight_decay", "clip", "dropout", "seed", "precision"),
 )
 
