@@ -1,1 +1,0 @@
-from browser import browser, visit  # noqa: F401
