@@ -106,3 +106,29 @@ def bars(rows: Sequence[tuple[str, Sequence[float], str]], parts: Sequence[str] 
         )
         cells.append(f'<span>{escape(name)}</span><div>{pieces}</div><span class="muted">{escape(caption)}</span>')
     return f'<div class="bars">{"".join(cells)}</div>{legend(parts) if parts else ""}'
+
+
+def dots(series: Mapping[str, Sequence[float]], x: Axis) -> str:
+    """A row for each series: a dot for each value, a stroke at their mean and a band over their range."""
+    ticks, left, step = x.ticks([value for values in series.values() for value in values]), 170, 42
+    bottom = _TOP + step * len(series)
+
+    def across(value: float) -> float:
+        return round(left + (_RIGHT - left) * x.place(value, ticks), 1)
+
+    parts = []
+    for tick in ticks:
+        parts.append(f'<path class="grid" d="M{across(tick)} {_TOP}V{bottom}"/>')
+        parts.append(f'<text x="{across(tick)}" y="{bottom + 18}" text-anchor="middle">{escape(x.label(tick))}</text>')
+    parts.append(f'<text x="{(left + _RIGHT) // 2}" y="{bottom + 38}" text-anchor="middle">{escape(x.title)}</text>')
+    for index, (name, values) in enumerate(series.items()):
+        y, paint = _TOP + step * index + step // 2, colour(index)
+        band = f"M{across(min(values))} {y}H{across(max(values))}"
+        parts.append(f'<text x="{left - 16}" y="{y + 4}" text-anchor="end">{escape(name)}</text>')
+        parts.append(f'<path d="{band}" stroke="{paint}" stroke-width="18" stroke-linecap="round" opacity="0.16"/>')
+        parts.append(f'<path d="M{across(sum(values) / len(values))} {y - 13}v26" stroke="{paint}" stroke-width="2"/>')
+        for value in values:
+            tip = f"<title>{escape(x.label(value))}</title>"
+            parts.append(f'<circle cx="{across(value)}" cy="{y}" r="4" fill="{paint}">{tip}</circle>')
+    opening = f'<svg class="chart" viewBox="0 0 {_WIDTH} {bottom + 44}" role="img" aria-label="{escape(x.title)}">'
+    return f"{opening}{''.join(parts)}</svg>"
