@@ -103,8 +103,7 @@ def open_checkpoint(source: str | Path) -> Checkpoint:
 
         read_config(model_folder)  # an adapter or an unknown family is more use to hear about than absent weights
     weights = digests(p for each in (model_folder, *sentence.dense_folders(modules)) for p in files.weight_files(each))
-    folders = dict.fromkeys([folder, *(each for _, each in modules)])
-    settings = digests(path for each in folders for path in files.present(each, files.SETTINGS))
+    settings = _settings(folder, modules)
 
     def describe(file: BinaryIO) -> None:
         from fourfold.families.description import describe
@@ -143,10 +142,24 @@ def open_checkpoint(source: str | Path) -> Checkpoint:
 
 def read_spec(source: str | Path) -> ModelSpec:
     """A model's spec from its configs alone, with no weights downloaded or read."""
-    from fourfold.families.description import describe
+    return from_json(read_settings(hub.locate(source, hub.settings_only))["spec"])
 
-    folder = hub.locate(source, hub.settings_only)
-    return from_json(describe(folder, sentence.modules(folder), weights=False)["spec"])
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    """What `describe` makes of a folder's configs alone. As with a checkpoint, only the first reading is slow."""
+    modules = sentence.modules(folder)
+
+    def describe(file: BinaryIO) -> None:
+        from fourfold.families.description import describe
+
+        file.write(json.dumps(describe(folder, modules, weights=False)).encode())
+
+    return json.loads(storage.cached("configs", _key(folder, _settings(folder, modules)), describe).read_bytes())
+
+
+def _settings(folder: Path, modules: list[sentence.Module]) -> dict[Path, str]:
+    folders = dict.fromkeys([folder, *(each for _, each in modules)])
+    return digests(path for each in folders for path in files.present(each, files.SETTINGS))
 
 
 def _open_tokenizer(folder: Path) -> Tokenizer | None:
