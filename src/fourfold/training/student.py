@@ -52,7 +52,7 @@ class Student:
         self.spec = replace(checkpoint.spec, heads={head: chosen})
         if chosen.stack == "encoder":
             self.spec = replace(self.spec, decoder=None, memories=())
-        if not self.family.names:
+        if not self.family.names and not checkpoint.in_place:
             self._raw |= config_for(self.spec)
         self.padding = None if self._raw["model_type"] in _NO_PADDING_ROW else self.config.pad_token_id
         known = set() if checkpoint.in_place else set(self._stored().names)
