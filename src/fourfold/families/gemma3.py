@@ -27,10 +27,15 @@ def gemma3_text(config: Config) -> ModelSpec:
     return ModelSpec(config.vocab_size, width, context, decoder=stack, heads=decoder_heads(config))
 
 
-def gemma3(config: Config) -> ModelSpec:
+def text_config(config: Config) -> Config:
+    """Of a multimodal model, whose own config describes the heads."""
     text = config.text_config
     text.num_labels, text.tie_word_embeddings = config.num_labels, config.tie_word_embeddings
-    return gemma3_text(text)
+    return text
+
+
+def gemma3(config: Config) -> ModelSpec:
+    return gemma3_text(text_config(config))
 
 
 _NORMS = {
@@ -38,10 +43,8 @@ _NORMS = {
     "feed_forward.input_norm": "pre_feedforward_layernorm",
     "feed_forward.output_norm": "post_feedforward_layernorm",
 }
+NAMES = {**llama.NAMES, **under("decoder.layers.{i}", "model.layers.{i}", _NORMS)}
+PREFIX = r"(model\.|language_model\.)+"
 
-GEMMA3_TEXT = Family(
-    gemma3_text,
-    {**llama.NAMES, **under("decoder.layers.{i}", "model.layers.{i}", _NORMS)},
-    prefix=r"(model\.|language_model\.)+",
-)
+GEMMA3_TEXT = Family(gemma3_text, NAMES, PREFIX)
 GEMMA3 = replace(GEMMA3_TEXT, translate=gemma3, leftovers=r"(vision_tower|multi_modal_projector)\..*")

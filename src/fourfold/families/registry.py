@@ -3,18 +3,40 @@
 from dataclasses import replace
 
 from fourfold.errors import CheckpointError
-from fourfold.families import bart, bert, deberta, gemma3, gpt2, llama, modernbert, own, t5
+from fourfold.families import (
+    bart,
+    bert,
+    deberta,
+    deepseek,
+    gemma3,
+    gemma3n,
+    gemma4,
+    gpt2,
+    llama,
+    modernbert,
+    own,
+    smollm3,
+    t5,
+)
 from fourfold.families.family import Family
+from fourfold.families.kv_sharing import OneStackFamily
 from fourfold.spec import ModelSpec
 
 FAMILIES: dict[str, Family] = {
     "bart": bart.BART,
     "bert": bert.BERT,
     "deberta-v2": deberta.DEBERTA,
+    "deepseek_v41": deepseek.DEEPSEEK_V41,
     "distilbert": bert.DISTILBERT,
     "fourfold": own.OWN,
     "gemma3": gemma3.GEMMA3,
     "gemma3_text": gemma3.GEMMA3_TEXT,
+    "gemma3n": gemma3n.GEMMA3N,
+    "gemma3n_text": gemma3n.GEMMA3N_TEXT,
+    "gemma4": gemma4.GEMMA4,
+    "gemma4_text": gemma4.GEMMA4_TEXT,
+    "gemma4_unified": gemma4.GEMMA4,
+    "gemma4_unified_text": gemma4.GEMMA4_TEXT,
     "gpt2": gpt2.GPT2,
     "llama": llama.LLAMA,
     "marian": bart.MARIAN,
@@ -25,6 +47,7 @@ FAMILIES: dict[str, Family] = {
     "qwen2": llama.QWEN2,
     "qwen3": llama.QWEN3,
     "roberta": bert.ROBERTA,
+    "smollm3": smollm3.SMOLLM3,
     "t5": t5.T5,
     "xlm-roberta": bert.ROBERTA,
 }
@@ -40,7 +63,9 @@ def family_of(model_type: object) -> Family:
 
 
 def fitted(family: Family, spec: ModelSpec) -> Family:
-    """The family, with the ":gated" entries of its table in force if this model's feed-forwards are gated."""
+    """The family, with its table fitted to one model: the ":gated" entries hold if the feed-forwards are gated."""
+    if isinstance(family, OneStackFamily):
+        return family.fitted(spec)
     if family.names and any(stack.layers[0].feed_forward.gated for stack in spec.stacks.values()):
         gated = {name.removesuffix(":gated"): entry for name, entry in family.names.items() if name.endswith(":gated")}
         return replace(family, names={**family.names, **gated})

@@ -3,7 +3,7 @@
 from fourfold.families.family import Config, unsupported
 from fourfold.spec import Rotary
 
-_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
+_TYPES = ("default", "dynamic", "linear", "llama3", "proportional", "yarn")
 
 
 def rotary(config: Config, dim: int, layer_type: str | None = None) -> Rotary:
@@ -14,7 +14,8 @@ def rotary(config: Config, dim: int, layer_type: str | None = None) -> Rotary:
     settings = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     if (kind := settings["rope_type"]) not in _TYPES:
         raise unsupported("rope_type", kind, "one of " + ", ".join(_TYPES))
-    if (share := settings.get("partial_rotary_factor") or 1) != 1:
+    # "proportional" leaves channels still by giving them a frequency of zero.
+    if (share := settings.get("partial_rotary_factor") or 1) != 1 and kind != "proportional":
         raise unsupported("partial_rotary_factor", share, "whole heads rotated")
     if kind in ("default", "dynamic"):  # dynamic scaling starts only past the context
         return Rotary(tuple((1.0 / settings["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim)).tolist()))

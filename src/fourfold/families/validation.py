@@ -8,6 +8,7 @@ from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from fourfold.errors import CheckpointError
+from fourfold.families import gemma_validation
 from fourfold.spec import FULL, Attention, Entries, Keys, ModelSpec, Source, Stack
 from fourfold.spec.deepseek import Int64
 
@@ -63,6 +64,8 @@ def validate(spec: ModelSpec) -> None:
                 _check(all(source.visibility == FULL for source in cross.sources), f"{where} must see the whole source")
                 _attention(cross, where, memories)
     _heads(spec)
+    for holds, problem in gemma_validation.conditions(spec):
+        _check(holds, problem)
 
 
 def _value(value: Any, kind: Any, where: str) -> None:

@@ -1,9 +1,25 @@
-"""The kernels of the ops in `model/arithmetic.py`."""
+"""Sums along a row, and the product of two."""
 
-from fourfold.backends.cpu.kernels.step import Floats, Matrix, Table, Thread, kernel
-from fourfold.backends.cpu.language import F32, Pointer, Value, Variable, current, fma, vectors, zeros
+from fourfold.backends.cpu.kernels.step import Matrix, Table, Thread, kernel
+from fourfold.backends.cpu.language import F32, Pointer, Value, Variable, current, fma, select, vectors, zeros
 
 SUM_LANES = 32  # several registers wide, so that a sum does not wait on each addition
+
+
+def mean_of(x: Pointer, width: Value) -> Value:
+    total = Variable(zeros(F32, SUM_LANES))
+    for column, mask in vectors(width, SUM_LANES):
+        total += (x + column).load(SUM_LANES, mask)
+    return total.sum() / width.to(F32)
+
+
+def variance(x: Pointer, width: Value, mean: Value) -> Value:
+    squares = Variable(zeros(F32, SUM_LANES))
+    for column, mask in vectors(width, SUM_LANES):
+        deviation = (x + column).load(SUM_LANES, mask) - mean
+        deviation = deviation if mask is None else select(mask, deviation, 0.0)
+        squares.set(fma(deviation, deviation, squares))
+    return squares.sum() / width.to(F32)
 
 
 def dot(x: Pointer, y: Pointer, width: Value) -> Value:
@@ -21,12 +37,3 @@ def multiply(thread: Thread, rows: Table, width: Value, x: Matrix, y: Matrix, ou
         for column, mask in vectors(width, lanes):
             factor = y[row][0] if single else (y[row] + column).load(lanes)
             (out[row] + column).store((x[row] + column).load(lanes) * factor, mask)
-
-
-@kernel
-def thin_linear(
-    thread: Thread, rows: Table, outputs: Value, inputs: Value, x: Matrix, weight: Floats, out: Matrix
-) -> None:
-    for index in thread.share_rows(rows.count * outputs, inputs):
-        row, output = index // outputs, index % outputs
-        out[row][output] = dot(x[row], weight + output * inputs, inputs)

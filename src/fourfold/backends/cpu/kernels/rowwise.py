@@ -1,5 +1,6 @@
 """The kernels that work on one row at a time."""
 
+from fourfold.backends.cpu.kernels.arithmetic import SUM_LANES, mean_of, variance
 from fourfold.backends.cpu.kernels.functions import ACTIVATIONS, widen_bfloat16
 from fourfold.backends.cpu.kernels.step import Bytes, Float, Floats, Matrix, Table, Thread, given, kernel
 from fourfold.backends.cpu.language import (
@@ -11,18 +12,14 @@ from fourfold.backends.cpu.language import (
     Variable,
     current,
     either,
-    fma,
     intrinsic,
     loop,
     maximum,
     select,
     vectors,
     when,
-    zeros,
 )
 from fourfold.spec import Activation, Pooling
-
-_SUM_LANES = 32  # several registers wide, so that a sum does not wait on each addition
 
 
 @kernel
@@ -30,6 +27,7 @@ def lookup(
     thread: Thread,
     ids: Table,
     table: Bytes,
+    length: Value,  # later ids read the first row
     width: Value,
     scale: Float,
     offset: Value,
@@ -41,7 +39,7 @@ def lookup(
     lanes = current.target.lanes
     entries = table.view({"float32": F32, "float16": F16, "bfloat16": I16}[dtype])
     for row in thread.share_rows(ids.count, width):
-        entry = entries + (ids[row] + offset) * width
+        entry = entries + select(ids[row] + offset < length, ids[row] + offset, 0) * width
         for column in loop(0, width, lanes):
             stored = (entry + column).load(lanes)
             x = Variable((widen_bfloat16(stored) if dtype == "bfloat16" else stored.to(F32)) * scale)
@@ -83,16 +81,8 @@ def normalize_run(
 ) -> None:
     mean = Variable(0.0)
     with when(centred > 0):
-        total = Variable(zeros(F32, _SUM_LANES))
-        for column, mask in vectors(width, _SUM_LANES):
-            total += (x + column).load(_SUM_LANES, mask)
-        mean.set(total.sum() / width.to(F32))
-    squares = Variable(zeros(F32, _SUM_LANES))
-    for column, mask in vectors(width, _SUM_LANES):
-        deviation = (x + column).load(_SUM_LANES, mask) - mean
-        deviation = deviation if mask is None else select(mask, deviation, 0.0)
-        squares.set(fma(deviation, deviation, squares))
-    factor, lanes = 1.0 / intrinsic("sqrt", squares.sum() / width.to(F32) + eps), current.target.lanes
+        mean.set(mean_of(x, width))
+    factor, lanes = 1.0 / intrinsic("sqrt", variance(x, width, mean) + eps), current.target.lanes
     for biased in either(given(bias)):
         for column, mask in vectors(width, lanes):
             y = ((x + column).load(lanes) - mean) * factor * ((weight + column).load(lanes) + offset)
@@ -174,11 +164,11 @@ def pool(thread: Thread, ends: Table, width: Value, x: Matrix, out: Matrix, *, p
     for sequence in thread.share(ends.count):
         start, stop = select(sequence > 0, ends[sequence - 1], 0), ends[sequence]
         count = (stop - start).to(F32)
-        for column, mask in vectors(width, _SUM_LANES):
-            result = Variable((x[stop - 1 if pooling == "last" else start] + column).load(_SUM_LANES))
+        for column, mask in vectors(width, SUM_LANES):
+            result = Variable((x[stop - 1 if pooling == "last" else start] + column).load(SUM_LANES))
             if pooling not in ("first", "last"):
                 for row in loop(start + 1, stop):
-                    new = (x[row] + column).load(_SUM_LANES)
+                    new = (x[row] + column).load(SUM_LANES)
                     new = new * (row - start + 1).to(F32) if pooling == "weighted_mean" else new
                     result.set(maximum(new, result) if pooling == "max" else result + new)
             divisors = {"mean": count, "mean_sqrt": intrinsic("sqrt", count), "weighted_mean": count * (count + 1) / 2}

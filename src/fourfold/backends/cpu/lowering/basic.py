@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from fourfold.backends.cpu.kernels import rowwise
+from fourfold.backends.cpu.kernels import arithmetic, rowwise
 from fourfold.backends.cpu.kernels.tables import Field
 from fourfold.backends.cpu.lowering.core import Lowering, Pointers, View, lowers
-from fourfold.backends.plan import Step
+from fourfold.backends.plan import Step, Value, Weight
 
 
 @lowers("columns")
@@ -16,16 +16,42 @@ def _columns(lowering: Lowering, step: Step) -> None:
 
 
 @lowers("lookup")
+@lowers("lookup_or_first")
 def _lookup(lowering: Lowering, step: Step) -> None:
     given, table = step.arguments, lowering.bundle.stored(step, "table")
-    ids, width = lowering.field(Field[given["by"].upper()]), given["table"].shape[1]
-    arguments = float(given["scale"]), given["offset"], given.get("addend"), step.output
-    lowering.call(rowwise.lookup, ids, table.matrices[0][0], width, *arguments, dtype=table.format)
+    ids = lowering.field(Field[given.get("by", "tokens").upper()])
+    arguments = float(given["scale"]), given.get("offset", 0), given.get("addend"), step.output
+    lowering.call(rowwise.lookup, ids, table.matrices[0][0], *given["table"].shape, *arguments, dtype=table.format)
 
 
 @lowers("add")
 def _add(lowering: Lowering, step: Step) -> None:
     lowering.rowwise(rowwise.add, step, step.arguments["x"], step.arguments["y"])
+
+
+def _number(lowering: Lowering, number: float) -> tuple[int, int]:
+    """As a matrix whose every row is that number."""
+    return lowering.constant(np.array([number], np.float32)), 0
+
+
+@lowers("multiply")
+def _multiply(lowering: Lowering, step: Step) -> None:
+    x, y = step.arguments["x"], step.arguments["y"]
+    if isinstance(y, Value):
+        lowering.rowwise(arithmetic.multiply, step, x, y, single=y.width == 1)
+    elif isinstance(y, Weight):
+        lowering.rowwise(arithmetic.multiply, step, x, (lowering.weight(step, "y"), 0), single=y.shape[-1] == 1)
+    else:
+        lowering.rowwise(arithmetic.multiply, step, x, _number(lowering, y), single=True)
+
+
+@lowers("concatenate")
+def _concatenate(lowering: Lowering, step: Step) -> None:
+    assert step.output
+    rows, one, start = lowering.rows(step.output.rows), _number(lowering, 1.0), 0
+    for part in step.arguments["parts"]:
+        lowering.call(arithmetic.multiply, rows, part.width, part, one, View(step.output, start), single=True)
+        start += part.width
 
 
 @lowers("select")

@@ -1,1 +1,0 @@
-"""The mechanisms of Gemma 3n and Gemma 4."""
