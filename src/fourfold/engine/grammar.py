@@ -20,12 +20,12 @@ _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separ
 class Grammar:
     """One sequence's place in a schema."""
 
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: llguidance.LLMatcher, tokens: llguidance.LLTokenizer) -> None:
+        self._matcher, self._tokens = matcher, tokens
         self._check()
 
     def fork(self) -> Grammar:
-        return Grammar(self._matcher.deep_copy())
+        return Grammar(self._matcher.deep_copy(), self._tokens)
 
     def mask(self, row: Logits) -> None:
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8, len(row))
@@ -37,6 +37,11 @@ class Grammar:
         self._matcher.consume_token(token)
         self._check()
         return self._matcher.is_stopped()
+
+    def skip(self, text: str) -> bool:
+        """Move past text that has been written already. False if the schema does not allow it."""
+        tokens = self._tokens.greedy_tokenize(text)
+        return self._matcher.try_consume_tokens(tokens) == len(tokens)
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -62,4 +67,4 @@ class GrammarCompiler:
             grammar = llguidance.LLMatcher.grammar_from_json_schema(text, defaults=_LAYOUT)
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"json_schema is not a valid JSON object: {error}") from None
-        return Grammar(llguidance.LLMatcher(self._tokens, grammar, log_level=0))
+        return Grammar(llguidance.LLMatcher(self._tokens, grammar, log_level=0), self._tokens)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from functools import cached_property
 
@@ -12,6 +12,11 @@ from fourfold.families.tokenizer import Tokenizer
 _BROKEN = "\ufffd"  # what decoding gives for part of a character
 _LOOSE_END = re.compile(r" [ n'vr]*\Z")  # a space that the next token may close up, as in " ." and " n't"
 _MOST_PENDING = 64  # after this many tokens, the rest of a character is not coming
+_NO_MARKS: Mapping[int, str] = {}
+
+# A byte-level vocabulary spells the printable bytes as themselves, and the others in order from U+0100.
+_UNPRINTABLE = [byte for byte in range(256) if byte < 33 or 127 <= byte <= 160 or byte == 173]
+_BYTE_LETTERS = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
 class Speller:
@@ -39,6 +44,15 @@ class Speller:
             return self.tokenizer.backend.id_to_token(token) or ""
         return self.after(self._word, [token])
 
+    def token_bytes(self, token: int) -> bytes:
+        """The same in UTF-8, which can hold part of a character."""
+        text, name = self.token(token), self.tokenizer.backend.id_to_token(token) or ""
+        if _BROKEN not in text or _BROKEN in name:
+            return text.encode()
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(byte[1])
+        return name.translate(_BYTE_LETTERS).encode("latin-1", "replace")
+
     def whole(self, tokens: list[int], stops: Sequence[str], continues: bool) -> str:
         """What a Transcript's pieces join to."""
         text = self.after(self.lead(continues), tokens)
@@ -64,9 +78,13 @@ class Transcript:
         self._before = speller.lead(continues)  # tokens whose text is out, as context for the next
         self._pending: list[int] = []
         self._held = ""  # it may be the start of a stop string
+        self.length = 0  # of the text so far, what is held included
         self.stopped = False
 
-    def add(self, token: int) -> str:
+    def add(self, token: int, marks: Mapping[int, str] = _NO_MARKS) -> str:
+        """Special tokens are left out, except that `marks` are written by their names."""
+        if token in marks and token in self._speller.special:
+            return self._mark(marks[token])
         if self.stopped or token in self._speller.special or self._speller.tokenizer.backend.id_to_token(token) is None:
             return ""
         self._pending = [*self._pending, token]  # a new list, so that forks can share the old one
@@ -74,6 +92,7 @@ class Transcript:
         if len(self._pending) < _MOST_PENDING and self._may_change(text):
             return ""
         self._before, self._pending = self._pending, []
+        self.length += len(text)
         return self._release(text, final=False) if self._stops else text
 
     def close(self) -> str:
@@ -82,6 +101,14 @@ class Transcript:
 
     def fork(self) -> Transcript:
         return copy(self)
+
+    def _mark(self, name: str) -> str:
+        self.length -= len(self._held)
+        text = self.close()
+        text += "" if self.stopped else name
+        self._before, self._pending, self._held = self._speller.lead(continues=True), [], ""
+        self.length += len(text)
+        return text
 
     def _may_change(self, text: str) -> bool:
         if not text or text.endswith(_BROKEN):
@@ -96,7 +123,7 @@ class Transcript:
         end = _first_stop(text, self._stops)
         self.stopped = end is not None
         if end is None and not final:
-            end = min(_overlap(text, stop) for stop in self._stops)
+            end = min(overlap(text, stop) for stop in self._stops)
             self._held = text[end:]
         return text[:end]
 
@@ -105,7 +132,7 @@ def _first_stop(text: str, stops: Sequence[str]) -> int | None:
     return min((place for stop in stops if (place := text.find(stop)) >= 0), default=None)
 
 
-def _overlap(text: str, stop: str) -> int:
+def overlap(text: str, stop: str) -> int:
     """Where the longest ending of the text that begins the stop string starts."""
     place = text.find(stop[0], max(0, len(text) - len(stop)))
     while place >= 0 and not stop.startswith(text[place:]):

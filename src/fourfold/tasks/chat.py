@@ -28,7 +28,7 @@ def chat(
     **given: Any,
 ) -> list[Any]:
     """The reply in each conversation. `template_options` are variables for the template, such as `tools`."""
-    options = _options(engine.checkpoint, given)
+    options = chat_options(engine.checkpoint, given)
     prompts = []
     for index, messages in enumerate(conversations):
         with blaming(index):
@@ -44,13 +44,16 @@ def stream_chat(
     template_options: Mapping[str, Any] | None = None,
     **given: Any,
 ) -> Stream:
-    options = _options(engine.checkpoint, given)
+    options = chat_options(engine.checkpoint, given)
     return engine.stream(chat_prompt(engine.checkpoint, messages, template_options), options, adapter, reply=True)
 
 
 def chat_prompt(checkpoint: Checkpoint, messages: Messages, variables: Mapping[str, Any] | None = None) -> list[int]:
+    return encode_chat(checkpoint, chat_text(checkpoint, messages, variables))
+
+
+def encode_chat(checkpoint: Checkpoint, text: str) -> list[int]:
     """The template writes every special token itself, so the tokenizer adds none: there is one BOS, never two."""
-    text = chat_text(checkpoint, messages, variables)
     refuse_huge(checkpoint, text, checkpoint.spec.context)
     return tokenizer_of(checkpoint).encode(text, special_tokens=False)
 
@@ -60,10 +63,12 @@ def chat_text(checkpoint: Checkpoint, messages: Messages, variables: Mapping[str
 
     if variables is not None and not isinstance(variables, Mapping):
         raise InputError(f"template_options must be a dict, not {describe(variables)}.")
-    return string(render(tokenizer_of(checkpoint), _checked(messages), variables or {}), "The conversation")
+    tokenizer = tokenizer_of(checkpoint)
+    text = render(tokenizer.chat_template or "", _checked(messages), {**tokenizer.special_tokens, **(variables or {})})
+    return string(text, "The conversation")
 
 
-def _options(checkpoint: Checkpoint, given: dict[str, Any]) -> Options:
+def chat_options(checkpoint: Checkpoint, given: Mapping[str, Any]) -> Options:
     require(checkpoint, "chat")
     options = resolve(checkpoint, given)
     options.fallback_tokens = REPLY_TOKENS

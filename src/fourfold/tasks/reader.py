@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fourfold.engine import Engine, Input
 from fourfold.errors import CheckpointError, Error, InputError
 from fourfold.families import Adapter
-from fourfold.spec import HeadName
+from fourfold.spec import HeadName, ModelSpec
 from fourfold.tasks.windows import STRETCH, Frames, stretches
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class Reader:
         self.program = head
         spec = self.checkpoint.spec
         self.head = spec.heads[head]
-        self.width = self.head.layers[-1].width if self.head.layers else spec.width * len(self.head.pooling)
+        self.width = head_width(spec, head)
         self.limit = self.checkpoint.input_limit
         self._has_source = self.head.stack == "decoder" and spec.architecture == "encoder-decoder"
 
@@ -101,6 +101,11 @@ class Reader:
         for windows, note in waiting:
             yield outputs[start : start + len(windows)], note
             start += len(windows)
+
+
+def head_width(spec: ModelSpec, name: HeadName) -> int:
+    head = spec.heads[name]
+    return head.layers[-1].width if head.layers else spec.width * len(head.pooling)
 
 
 def softmax(logits: NDArray[np.floating], axis: int = -1) -> NDArray[np.float64]:

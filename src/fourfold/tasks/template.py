@@ -7,26 +7,33 @@ from functools import lru_cache
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import ext, nodes
+from jinja2 import ext, meta, nodes
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 from fourfold.errors import CheckpointError, InputError
-from fourfold.families.tokenizer import Tokenizer
 
 
-def render(tokenizer: Tokenizer, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
-    defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **tokenizer.special_tokens}
+def render(template: str, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+    defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
     try:
         data = json.loads(json.dumps({**defaults, **variables, "messages": messages}))
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"Messages and template_options may hold only what JSON can: {error}") from None
     try:
-        return _compile(tokenizer.chat_template).render(data)
+        return _compile(template).render(data)
     except (SecurityError, jinja2.TemplateSyntaxError) as error:
         raise CheckpointError(f"The checkpoint's chat template is unsafe or damaged: {error}") from None
     except Exception as error:  # a template is a program, and can raise anything
         raise InputError(f"The checkpoint's chat template refused this conversation: {error}") from None
+
+
+def variables_of(template: str) -> frozenset[str]:
+    """The names that a template reads from outside."""
+    try:
+        return frozenset(meta.find_undeclared_variables(_environment().parse(template)))
+    except jinja2.TemplateSyntaxError:  # which `render` explains
+        return frozenset()
 
 
 class _GenerationBlock(ext.Extension):
@@ -52,8 +59,12 @@ def _to_json(
 
 @lru_cache(maxsize=16)
 def _compile(source: str) -> jinja2.Template:
+    return _environment().from_string(source)
+
+
+def _environment() -> jinja2.Environment:
     extensions = [_GenerationBlock, ext.loopcontrols]
     environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     environment.filters["tojson"] = _to_json
     environment.globals.update(raise_exception=_refuse, strftime_now=lambda layout: datetime.now().strftime(layout))
-    return environment.from_string(source)
+    return environment
