@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from fourfold.batch import Batch
 from fourfold.model import KVCache
+from fourfold.model.deepseek.attention import attended
 from fourfold.spec import FULL, Visibility
 from fourfold.tasks.attention.result import Kind, Source, runs
 
@@ -28,8 +30,9 @@ class Call(NamedTuple):
         (span,), visibility = self.given["batch"].spans, self.given.get("visibility", FULL)
         stop = max(queries.stop, visibility.keys(queries[-1], len(span.tokens)).stop)
         batch = Batch([replace(span, tokens=span.tokens[:stop], read=queries)])
-        q = self.given["q"][queries.start : queries.stop]
-        return Call(self.op, self.given | {"q": q, "batch": batch, "rows": "read"})
+        by_query = (name for name in ("q", "selected") if self.given.get(name) is not None)
+        cut = {name: self.given[name][queries.start : queries.stop] for name in by_query}
+        return Call(self.op, self.given | cut | {"batch": batch, "rows": "read"})
 
     def output(self, weights_each: int) -> Tensor:
         calls = map(self.narrowed, runs(range(len(self.given["q"])), weights_each))
@@ -118,9 +121,31 @@ def _blend(call: Call, earlier: list[Reading], origin: Origin) -> list[Reading]:
     ]
 
 
+def _sparse(call: Call, earlier: list[Reading], origin: Origin) -> list[Reading]:
+    """Each query has keys of its own, so its weights are spread over all the columns, and stand as their logarithms."""
+    (span,), selected, (window, *others) = call.given["batch"].spans, call.given["selected"], call.given["sources"]
+    sources = [Source("window", span.stop, window.visibility)]
+    for each in others:
+        shape = span.stop // each.keys.ratio, each.visibility, origin(each.owner), each.keys.ratio
+        sources.append(Source("global", *shape, selected=selected.int().numpy()))
+    kept, heads = call.detached(*(each.owner for each in (window, *others))), len(call.given["sinks"])
+    *firsts, sink = accumulate((source.columns for source in sources), initial=0)
+
+    def scores(queries: range) -> tuple[Tensor, range]:
+        weights = torch.zeros(len(queries), heads, sink + 1)
+        for run in attended(**kept.narrowed(queries).given):
+            places = (each.where(each >= 0, 0) + first for each, first in zip(run.numbers, firsts, strict=True))
+            weights[run.queries].scatter_add_(2, torch.cat([*places], 1)[:, None].expand(-1, heads, -1), run.weights)
+        weights[:, :, sink] = (1 - weights.sum(2)).clamp(min=0)
+        return weights.log().transpose(0, 1), range(sink + 1)
+
+    return [Reading(heads, (*sources, Source("sink", 1)), scores)]
+
+
 # By op: a layer's readings once it has made that call.
 READERS: dict[str, Callable[[Call, list[Reading], Origin], list[Reading]]] = {
     "attend": _attend,
     "attend_disentangled": _disentangled,
+    "attend_sparse": _sparse,
     "blend": _blend,
 }
