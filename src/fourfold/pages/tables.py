@@ -41,15 +41,15 @@ def text(tables: Iterable[Table]) -> str:
     return "\n\n".join(table.text() for table in tables)
 
 
-def _scaled(value: float, base: int, units: Sequence[str]) -> str:
-    """Three significant digits, in the largest unit that leaves at least 1."""
+def _scaled(value: float, base: int, units: Sequence[str], digits: int = 3) -> str:
+    """In the largest unit that leaves at least 1."""
     power = max((power for power in range(len(units)) if abs(value) >= 0.9995 * base**power), default=0)
     value /= base**power
-    return (f"{value:.0f}" if abs(value) >= 99.95 else f"{value:.3g}") + units[power]
+    return (f"{value:.0f}" if abs(value) >= 999.5 else f"{value:.{digits}g}") + units[power]
 
 
-def count(value: float) -> str:
-    return _scaled(value, 1000, ("", "K", "M", "B", "T"))
+def count(value: float, digits: int = 3) -> str:
+    return _scaled(value, 1000, ("", "K", "M", "B", "T"), digits)
 
 
 def size(value: float) -> str:
