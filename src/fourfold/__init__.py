@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 from fourfold.errors import CheckpointError, Error, InputError, TaskError, TrainingError
 
 if TYPE_CHECKING:
-    from fourfold.api import Generation, Label, Model, Ranked, Score, Span, load
+    from fourfold.analysis.comparison import compare
+    from fourfold.api import Attention, Generation, Label, Model, Ranked, Score, Span, load
     from fourfold.training import train
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Attention",
     "CheckpointError",
     "Error",
     "Generation",
@@ -23,9 +25,11 @@ __all__ = [
     "Span",
     "TaskError",
     "TrainingError",
+    "compare",
     "load",
     "train",
 ]
+_HOMES = {"train": "training", "compare": "analysis.comparison"}
 
 
 def __dir__() -> list[str]:
@@ -38,6 +42,6 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
         """Import the engine on first use, so that `fourfold --help` waits for none of it."""
         if name not in __all__:
             raise AttributeError(f"module 'fourfold' has no attribute {name!r}")
-        module = import_module("fourfold.training" if name == "train" else "fourfold.api")
+        module = import_module(f"fourfold.{_HOMES.get(name, 'api')}")
         globals()[name] = found = getattr(module, name)
         return found

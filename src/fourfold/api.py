@@ -20,6 +20,7 @@ from fourfold.tasks.adapters import Adapters
 from fourfold.tasks.answer import answer
 from fourfold.tasks.answer_freely import answer_freely
 from fourfold.tasks.arguments import Pair
+from fourfold.tasks.attention import Attention, attention
 from fourfold.tasks.chat import Messages, chat, stream_chat
 from fourfold.tasks.classify import HYPOTHESIS, classify, classify_zero_shot, rerank, rerank_scale
 from fourfold.tasks.embed import embed
@@ -34,7 +35,7 @@ from fourfold.tasks.tag import tag
 from fourfold.tasks.translate import translate
 from fourfold.tasks.windows import Frames
 
-__all__ = ["Generation", "Label", "Model", "Ranked", "Score", "Span", "load"]
+__all__ = ["Attention", "Generation", "Label", "Model", "Ranked", "Score", "Span", "load"]
 
 T = TypeVar("T")
 Folder = str | os.PathLike[str]
@@ -402,3 +403,21 @@ class Model:
         """One sequence's logits, [positions, vocabulary]. `decoder_ids` includes the decoder's start token."""
         chosen = self.adapters.choose(adapter)
         return logits(self.engine, token_ids, decoder_ids, adapter=chosen)  # type: ignore[arg-type]
+
+    def attention(
+        self,
+        text: str | TokenIds | Pair,
+        target: str | TokenIds | None = None,
+        *,
+        layers: Iterable[int] | None = None,
+        adapter: AdapterChoice = None,
+        **options: Any,
+    ) -> Attention:
+        """The weights of every layer and head, or of those `layers`, on one text of up to 4,096 tokens.
+
+        `target` is a decoder's continuation or an encoder-decoder's output. Given options of `generate` instead, such
+        as `max_tokens`, the model writes its own; an encoder-decoder always does. The weights are worked out in float32
+        on the CPU, whatever the model was loaded as. The result shows in a notebook, and `save` writes it as a page.
+        """
+        chosen = self.adapters.choose(adapter)
+        return attention(self.engine, text, target, layers, self.threads, chosen, options)

@@ -35,7 +35,7 @@ def both(tiny, loaded):
 def test_every_python_argument_is_an_option():
     named_otherwise = {"self", "texts", "prompts", "messages", "documents", "token_ids", "options"}
     for name, command in COMMANDS.items():
-        if name not in ("check", "train"):  # these are not methods of a model
+        if hasattr(Model, name):
             wanted = {
                 *inspect.signature(getattr(Model, name)).parameters,
                 *list(inspect.signature(load).parameters)[1:],

@@ -18,7 +18,7 @@ ARCHITECTURES = ["encoder", "decoder", "encoder-decoder", "causal-encoder-decode
 class RandomCheckpoint:
     spec: s.ModelSpec
     source = "a random model"
-    tokenizer = None
+    tokenizer = mapped = None
 
     @property
     def fingerprint(self):

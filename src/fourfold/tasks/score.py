@@ -90,7 +90,7 @@ def _target_windows(checkpoint: Checkpoint, text: Text, given: Text | None) -> I
 def _continuation_windows(checkpoint: Checkpoint, text: Text, given: Text | None) -> Iterator[_Window]:
     """Past the context, windows overlap by half, so every token is predicted from at least half a context."""
     spec = checkpoint.spec
-    before, after = (checked_ids(ids, vocabulary(spec, spec.decoder)) for ids in _encode_both(checkpoint, text, given))
+    before, after = (checked_ids(ids, vocabulary(spec, spec.decoder)) for ids in encode_both(checkpoint, text, given))
     ids, first = (before + after).tolist(), max(1, len(before))
     if first >= len(ids):
         raise InputError(
@@ -106,7 +106,7 @@ def _continuation_windows(checkpoint: Checkpoint, text: Text, given: Text | None
         first = stop
 
 
-def _encode_both(checkpoint: Checkpoint, text: Text, given: Text | None) -> tuple[Sequence[int], Sequence[int]]:
+def encode_both(checkpoint: Checkpoint, text: Text, given: Text | None) -> tuple[Sequence[int], Sequence[int]]:
     first = text if given is None else given
     before = tokenizer_of(checkpoint).encode(first) if isinstance(first, str) else first
     if given is None:
