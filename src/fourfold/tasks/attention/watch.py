@@ -17,6 +17,7 @@ from fourfold.backends.threads import torch_threads
 from fourfold.batch import Batch, Span
 from fourfold.errors import TaskError
 from fourfold.families import Adapter, Checkpoint
+from fourfold.families.packed import Packed
 from fourfold.model import KVCache, Transformer, ops
 from fourfold.model.transformer import Head
 from fourfold.tasks.attention.readings import READERS, Call, Reading
@@ -37,6 +38,9 @@ def watched(
     """Every layer runs on every token. `decoded` is an encoder-decoder's target, and `span` is then its source."""
     model, cache, watcher = Transformer.pretrained(checkpoint), KVCache(), _Watcher(checkpoint.spec)
     model.adapt(adapter.updates() if adapter else {})
+    for weight in model.parameters():
+        if isinstance(weight, Packed):
+            weight.rounds_inputs = False
     bare = spec.Head("decoder" if model.decoder else "encoder")
     model.spec, model.heads[_STATE] = replace(model.spec, heads={_STATE: bare}), Head(bare, model.spec.width)
     chosen = [place for place, number in watcher.numbers.items() if number in numbers]
