@@ -72,6 +72,6 @@ def _best_seconds(function: Any, size: int, threads: int, **options: Any) -> flo
     workers, times, end = team(target.host(), threads), [], perf_counter() + SECONDS
     while len(times) < 3 or perf_counter() < end:
         start = perf_counter()
-        workers.run(step.ctypes.data, 1, 0, 0, 4096)
+        workers.run(step.ctypes.data, count=1, records=0, scratch_bytes=4096)
         times.append(perf_counter() - start)
     return min(times)
