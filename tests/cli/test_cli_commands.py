@@ -33,7 +33,7 @@ def both(tiny, loaded):
 
 
 def test_every_python_argument_is_an_option():
-    named_otherwise = {"self", "texts", "prompts", "messages", "documents", "token_ids", "options"}
+    named_otherwise = {"self", "text", "texts", "prompts", "messages", "documents", "token_ids", "options"}
     for name, command in COMMANDS.items():
         if hasattr(Model, name):
             wanted = {
