@@ -78,7 +78,8 @@ def weight_files(folder: Path, names: tuple[str, ...] = WEIGHTS) -> list[Path]:
         shards = read_json(index).get("weight_map")
         if not isinstance(shards, dict) or not shards:
             raise CheckpointError(f"{index} has no weight_map. Download or save the checkpoint again.")
-        files = sorted({inside(folder, name, index) for name in shards.values()})
+        named = {repr(name): name for name in shards.values()}  # a hundred thousand tensors may share a few files
+        files = sorted({inside(folder, name, index) for name in named.values()})
     for path in files:
         check_content(path)
     return files
