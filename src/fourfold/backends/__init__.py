@@ -3,11 +3,12 @@
 from importlib.util import find_spec
 
 from fourfold.backends.base import Backend, KVFormat, Settings
+from fourfold.backends.cpu.layout import page_bytes
 from fourfold.errors import Error
 from fourfold.families import Checkpoint
 from fourfold.spec import Precision
 
-__all__ = ["Backend", "Settings", "default_kv", "open_backend"]
+__all__ = ["Backend", "Settings", "default_kv", "open_backend", "page_bytes"]
 
 
 def default_kv(precision: Precision, device: str) -> KVFormat:

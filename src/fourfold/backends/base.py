@@ -13,7 +13,7 @@ from fourfold.spec import Precision
 
 Logits = NDArray[np.float32]  # [rows, vocabulary], or one row
 # int16, scaled by token and head, is the x86 kernels' alone. Any but float32 packs `Entries` in their own formats.
-KVFormat = Literal["float32", "bfloat16", "int16", "fp4"]
+KVFormat = Literal["float32", "bfloat16", "int16", "int8", "fp8", "fp4"]
 
 
 @dataclass(frozen=True)

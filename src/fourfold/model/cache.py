@@ -7,24 +7,40 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fourfold.batch import PAGE_TOKENS, Batch, Rows, Span
+from fourfold.batch import PAGE_TOKENS, Batch, Rows, Span, pages_for
+from fourfold.model import packed
 from fourfold.spec import Entries, Keys, ModelSpec
+from fourfold.spec.packing import PACKINGS
 
 
 class Pages:
-    """One pool: for each owner, its keys and its values, each [pages, slots, heads, dim]."""
+    """One pool: for each owner, its keys and its values, each [pages, slots, heads, dim or bytes]."""
 
-    def __init__(self, caches: Mapping[str, Keys], dtype: torch.dtype, device: torch.device | str, packs: bool) -> None:
-        def empty(owner: str, dim: int) -> Tensor:
+    def __init__(
+        self,
+        caches: Mapping[str, Keys],
+        dtype: torch.dtype,
+        device: torch.device | str,
+        packs: bool,
+        kv: str,
+        window: bool,
+    ) -> None:
+        def empty(owner: str, dim: int, predicted: bool = False) -> Tensor:
             keys, slots = caches[owner], -(-PAGE_TOKENS // self.ratios[owner])
             kind = torch.float32 if isinstance(keys, Entries) else dtype
             if packs and dim and isinstance(keys, Entries) and keys.packed_bytes:
                 dim, kind = keys.packed_bytes, torch.uint8
+            if owner in self.packed:
+                slots, dim, kind = slots + predicted, PACKINGS[kv].vector_bytes(dim), torch.uint8
             return torch.zeros(0, slots, keys.heads, dim, dtype=kind, device=device)
 
+        self.packed = {
+            owner: keys for owner, keys in caches.items() if kv in PACKINGS and not isinstance(keys, Entries)
+        }
         self.ratios = {owner: keys.ratio if isinstance(keys, Entries) else 1 for owner, keys in caches.items()}
         self.tensors = {
-            owner: (empty(owner, keys.key_dim), empty(owner, keys.value_dim)) for owner, keys in caches.items()
+            owner: (empty(owner, keys.key_dim, not window), empty(owner, keys.value_dim))
+            for owner, keys in caches.items()
         }
         self._sizes = [pool.shape[1:].numel() * pool.itemsize for pool in self._pools()]
         self.page_bytes = sum(self._sizes)
@@ -71,10 +87,12 @@ class KVCache:
         dtype: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
         packs_entries: bool = False,  # whether `Entries` are rounded. Their pages then hold bytes, which their ops make
+        kv: str = "",  # if it names a packed format, that takes the place of `dtype`
     ) -> None:
-        self.packs_entries = packs_entries
-        self.pages = Pages(model.caches("own") | model.caches("source") if model else {}, dtype, device, packs_entries)
-        self.windows = Pages(model.caches("window") if model else {}, dtype, device, packs_entries)
+        self.packs_entries, self.kv = packs_entries, kv
+        lasting = model.caches("own") | model.caches("source") if model else {}
+        self.pages = Pages(lasting, dtype, device, packs_entries, kv, window=False)
+        self.windows = Pages(model.caches("window") if model else {}, dtype, device, packs_entries, kv, window=True)
         self.unpaged: dict[str, list[tuple[Tensor, Tensor]]] = {}
 
     def write(
@@ -94,11 +112,16 @@ class KVCache:
         for span, pair in zip(batch.spans, parts, strict=True):
             positions = span.positions(rows)
             fresh = range(max(positions.start, span.kept if store is self.pages else 0), positions.stop)
-            slots = store.slots(owner, span.pages if store is self.pages else span.windows, fresh)
-            ratio = store.ratios[owner]
+            table, ratio = span.pages if store is self.pages else span.windows, store.ratios[owner]
+            slots = store.slots(owner, table, fresh)
             first = fresh.start - positions.start + (-1 - fresh.start) % ratio
             for pool, new in zip(store.tensors[owner], pair, strict=True):
-                pool[slots] = new[first::ratio].to(pool.dtype)
+                if owner not in store.packed:
+                    pool[slots] = new[first::ratio].to(pool.dtype)
+                elif fresh:
+                    pages = pool[numbers := _holding(table, fresh)]
+                    packed.write(pages, fresh.start % PAGE_TOKENS, new[first:], self.kv)
+                    pool[numbers] = pages
 
     def floor(self, owner: str, span: Span) -> int:
         """The first position that may be read."""
@@ -111,7 +134,13 @@ class KVCache:
             k, v = self.unpaged[owner][index]
             return k[positions.start : positions.stop], v[positions.start : positions.stop]
         table = span.windows if store is self.windows else span.source_pages if cross else span.pages
-        slots, (k, v) = store.slots(owner, table, positions), store.tensors[owner]
+        k, v = store.tensors[owner]
+        if keys := store.packed.get(owner):
+            numbers, place = _holding(table, positions), (positions.start % PAGE_TOKENS, len(positions))
+            return packed.read(k[numbers], *place, keys.key_dim, self.kv), packed.read(
+                v[numbers], *place, keys.value_dim, self.kv
+            )
+        slots = store.slots(owner, table, positions)
         return k[slots], v[slots]
 
     def take(self, owner: str, index: int, span: Span, positions: Tensor) -> Tensor:
@@ -128,3 +157,7 @@ class KVCache:
 
     def _store(self, owner: str) -> Pages | None:
         return next((store for store in (self.pages, self.windows) if owner in store.tensors), None)
+
+
+def _holding(table: Sequence[int], positions: range) -> list[int]:
+    return list(table[positions.start // PAGE_TOKENS : pages_for(positions.stop)])

@@ -17,10 +17,11 @@ from fourfold.engine.speculation import Guesser, Lookup, OwnDrafter
 from fourfold.errors import InputError
 from fourfold.families import Checkpoint, open_checkpoint
 from fourfold.spec import Precision
+from fourfold.spec.packing import PACKINGS
 from fourfold.tasks import arguments
 from fourfold.tasks.devices import choose_device
 
-AskedKV = Literal["float32", "bfloat16"]
+AskedKV = Literal["float32", "bfloat16", "int8", "fp8", "fp4"]
 
 _PROBE = "The 12 quick foxes don't jump; naïve ones do.\n"
 
@@ -36,16 +37,25 @@ class Asked:
     kv: AskedKV | None
     shard: bool = False
 
-    def open(self, checkpoint: Checkpoint) -> tuple[Backend, Settings]:
-        precision = self.precision or checkpoint.precision
-        if self.shard and not checkpoint.in_place:
-            raise InputError(f"{checkpoint.source} has no experts or tables that can be shared out. Leave out shard.")
+    def settings(self, source: str, own: Precision, in_place: bool) -> Settings:
+        """For a checkpoint with that name and precision, which may be one that runs as it is stored."""
+        precision = self.precision or own
+        if self.shard and not in_place:
+            raise InputError(f"{source} has no experts or tables that can be shared out. Leave out shard.")
         kv = self.kv or default_kv(precision, self.device)
-        if checkpoint.in_place:  # its cache has formats of its own, which only an explicit float32 turns off
+        if in_place:  # its cache has formats of its own, which only an explicit float32 turns off
             kv = "float32" if self.kv == "float32" else "fp4"
             for wrong in {precision, self.backend} & {"int8", "int4", "triton"}:
-                raise InputError(f"{checkpoint.source} runs as it is stored, and not with {wrong}. Leave that out.")
-        settings = Settings(precision, kv, self.device, self.threads, self.shard)
+                raise InputError(f"{source} runs as it is stored, and not with {wrong}. Leave that out.")
+        return Settings(precision, kv, self.device, self.threads, self.shard)
+
+    def open(self, checkpoint: Checkpoint) -> tuple[Backend, Settings]:
+        if self.kv in PACKINGS and checkpoint.spec.decoder is None:
+            raise InputError(
+                f"{checkpoint.source} is an encoder, which keeps no KV cache for kv={self.kv!r} to shrink. Leave that "
+                "out. For smaller weights, use precision='int8'."
+            )
+        settings = self.settings(checkpoint.source, checkpoint.precision, checkpoint.in_place)
         return open_backend(self.backend, checkpoint, settings), settings
 
 
@@ -62,6 +72,8 @@ def choose_settings(
     chosen = choose_device("cpu" if device is None and integer and backend == "native" else device)
     if backend == "triton" and chosen == "cpu":
         raise InputError("The triton backend needs a GPU. On the CPU, use the native one.")
+    if backend == "triton" and asked_kv in PACKINGS:
+        raise InputError(f"The triton backend has no kernels for kv={kv!r}. Use the native one, or leave out kv.")
     if backend == "native" and integer and chosen != "cpu":
         raise InputError(f"On a GPU, {precision} needs backend='triton'. Or use device='cpu'.")
     return Asked(backend, chosen, count, asked_precision, asked_kv, arguments.flag("shard", shard))

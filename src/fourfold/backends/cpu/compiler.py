@@ -27,7 +27,7 @@ def address(generator: Generator, target: Target, **options: Any) -> int:
     identity = (generator.__module__, generator.__name__, target, *sorted(options.items()))
     with _lock:
         if identity not in _loaded:
-            sources = storage.code_digest("backends/cpu", "batch.py")
+            sources = storage.code_digest("backends/cpu", "batch.py", "spec/packing.py")
             key = storage.digest(identity, sources, llvmlite.__version__, binding.get_process_triple(), _tuning())
             path = storage.cached("kernels", key, lambda file: file.write(object_code(generator, target, **options)))
             library = binding.JITLibraryBuilder().add_object_img(path.read_bytes()).add_current_process()

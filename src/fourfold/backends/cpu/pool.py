@@ -7,20 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fourfold.backends.base import KVFormat
-from fourfold.backends.cpu.kernels.pages import SHELF, HeadLayout
-from fourfold.backends.cpu.language import ceil_div, round_up
+from fourfold.backends.cpu.kernels.pages import SHELF
+from fourfold.backends.cpu.language import round_up
+from fourfold.backends.cpu.layout import slot_bytes
 from fourfold.backends.cpu.memory import allocate
-from fourfold.batch import PAGE_TOKENS
-from fourfold.spec import Entries, Keys
-
-
-def slot_bytes(keys: Keys, kv: KVFormat) -> tuple[int, ...]:
-    """The parts that one cache has in each page."""
-    if isinstance(keys, Entries):
-        row = 4 * keys.key_dim if kv == "float32" or keys.packed_bytes is None else keys.packed_bytes
-        return (ceil_div(PAGE_TOKENS, keys.ratio) * row,)
-    head = HeadLayout(kv, keys.key_dim, keys.value_dim)
-    return (head.key_bytes, head.value_bytes) * keys.heads
+from fourfold.spec import Keys
 
 
 class Pool:
@@ -29,14 +20,14 @@ class Pool:
     It serves one role at a time, a sequence's own tokens or its source's, so the two share slots that are alike.
     """
 
-    def __init__(self, kv: KVFormat, *roles: Mapping[str, Keys]) -> None:
-        self.kv = kv
+    def __init__(self, kv: KVFormat, *roles: Mapping[str, Keys], window: bool = False) -> None:
+        self.kv, self.window = kv, window
         self.offsets: dict[str, int] = {}
         slots: list[int] = []
         for pair in zip_longest(*(caches.items() for caches in roles)):
             shapes: dict[tuple[int, ...], int] = {}
             for owner, keys in filter(None, pair):
-                if (shape := slot_bytes(keys, kv)) not in shapes:
+                if (shape := slot_bytes(keys, kv, window)) not in shapes:
                     shapes[shape] = sum(slots)
                     slots += shape
                 self.offsets[owner] = shapes[shape]

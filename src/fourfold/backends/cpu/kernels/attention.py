@@ -5,18 +5,25 @@ merged in order. So the result is the same whether a query comes alone or in a p
 its blocks or several do. The query heads that share a KV head are rows of one tile, so each key is read once.
 """
 
-from fourfold.backends.cpu.kernels.dots import dot_for
+import math
+
+from fourfold.backends.cpu.kernels.blocks import BLOCK_PAGES, KEY_BLOCK, Block, expanded_bytes, fetchers
+from fourfold.backends.cpu.kernels.codes import Packed, cache_dot
+from fourfold.backends.cpu.kernels.dots import TILE_ROWS, Int16
 from fourfold.backends.cpu.kernels.functions import LOG2_E
 from fourfold.backends.cpu.kernels.matmul import Tiles
-from fourfold.backends.cpu.kernels.pages import CHANNELS, Group, Head, HeadLayout, unit_by_length
-from fourfold.backends.cpu.kernels.softmax import KEY_BLOCK, ByDistance, State, Task, Tile, query_bytes
+from fourfold.backends.cpu.kernels.packed import rotated
+from fourfold.backends.cpu.kernels.pages import SHELF, Group, Head, unit_by_length
+from fourfold.backends.cpu.kernels.softmax import ByDistance, State, Task, Tile, query_bytes
 from fourfold.backends.cpu.kernels.step import Bytes, Float, Matrix, Table, Thread, kernel
 from fourfold.backends.cpu.language import (
     I8,
     Pointer,
     Value,
+    Variable,
     ceil_div,
     current,
+    either,
     intrinsic,
     loop,
     maximum,
@@ -26,16 +33,19 @@ from fourfold.backends.cpu.language import (
     vectors,
     when,
 )
+from fourfold.backends.cpu.layout import HeadLayout
+from fourfold.spec.packing import CHANNELS
 
 UNLIMITED = 1 << 30  # a distance
 SPLIT_CAPACITY = 2048  # blocks of keys, times their tokens, that may be shared out at once
 _SPLIT_ROWS = 16  # the most tokens that a group may have for its keys to be shared out among threads
 _SPLIT_GROUPS = 4  # the most groups, for each thread: more keep all the threads busy as they are
 _LIGHT_JOIN = 4096  # values
+_MANY_ROWS = 20  # from here on, a packed block is decoded once for all tiles, which have five or six rows
 
 
 def scratch_bytes(layout: HeadLayout, rows: int) -> int:
-    return rows * (State.row_bytes(layout) + query_bytes(layout))
+    return expanded_bytes(layout) + rows * (State.row_bytes(layout) + query_bytes(layout))
 
 
 def _piece_count(thread: Thread, groups: Table, most: Table, behind: Value) -> Value:
@@ -69,26 +79,27 @@ def attend(
     layout: HeadLayout,
     by_distance: ByDistance,
 ) -> None:
-    dot, piece_count = dot_for(layout.kv, current.target), _piece_count(thread, groups, most, behind)
+    dot, piece_count = cache_dot(layout, current.target), _piece_count(thread, groups, most, behind)
+    prepared = Variable(-1)  # whose queries the scratch memory holds
     for index in thread.share(groups.count // Group.WORDS * heads * piece_count):
         whole, piece, is_split = index // piece_count, index % piece_count, piece_count > 1
         group, number = Group(groups, whole // heads), whole % heads
         rows = group.rows * sharing
         head = Head(thread, layout, pool, offset, page_bytes, number, group, passing_pages)
-        own, shared = thread.scratch, pieces + index * most[1] * sharing * State.row_bytes(layout)
+        own = thread.scratch + expanded_bytes(layout)
+        shared = pieces + index * most[1] * sharing * State.row_bytes(layout)
         state = State(Pointer(select(is_split, shared.address, own.address), I8), layout)
         queries = own + rows * State.row_bytes(layout)
         task = Task(dot, layout, group, head, sharing, (behind, ahead), by_distance, table, queries, state)
         state.clear(rows)
-        for token in loop(group.rows):
+        for token in loop(select(prepared.equals(whole), 0, group.rows)):
             for member in loop(sharing):
                 source = q[group.row + token] + (number * sharing + member) * layout.key_dim
                 _prepare_query(task, token * sharing + member, source, scale)
+        prepared.set(whole)
         first, stop = task.first_key(value(0)) // KEY_BLOCK, ceil_div(task.stop_key(rows - 1), KEY_BLOCK)
-        tiles = Tiles(rows)
-        for block in loop(first + piece, select(is_split, first + piece + 1, stop)):
-            for row, height in tiles:
-                Tile(task, row, height, block).attend()
+        for block in loop(first + piece, select(is_split, minimum(first + piece + 1, stop), stop)):
+            _attend_block(task, rows, block, select(block + 1 < stop, block + 1, first), thread.scratch)
         with when(piece_count.equals(1)):
             for token in loop(group.rows):
                 for member in loop(sharing):
@@ -96,11 +107,33 @@ def attend(
                     _finish(state, layout, row, query_head, heads * sharing, partial, out[group.row + token])
 
 
+def _attend_block(task: Task, rows: Value, number: Value, following: Value, room: Pointer) -> None:
+    """`following` is the block that comes next: this head's, or else the first of the next head."""
+    dot, tiles, block = task.dot, Tiles(rows), Block(task.head, number, *task.pages(number, value(0), rows))
+    first, stop = (following * BLOCK_PAGES + page for page in task.pages(following, value(0), rows))
+    shift = select(following > number, 0, task.layout.bytes * SHELF)
+    coming = fetchers(task.head, shift, first, stop, maximum(block.stop - block.first, 0) * tiles.count)
+    for many in either(rows >= _MANY_ROWS) if isinstance(dot, Packed) else [False]:
+        reading, heights = dot, range(1, TILE_ROWS + 1)
+        if many and isinstance(dot, Packed):
+            block.expand(dot, room)
+            reading, heights = dot.plain, heights[-2:]
+        for row, height in tiles:
+            Tile(task, reading, block, coming, row, height).attend(heights)
+
+
 def _prepare_query(task: Task, row: Value, source: Pointer, scale: Value) -> None:
-    unit = unit_by_length(source, task.layout.key_dim) if task.dot.integer else value(1.0)
+    dot, dim, unit = task.dot, task.layout.key_dim, value(1.0)
+    if isinstance(dot, Packed):
+        source, dim = rotated(source, dim), task.layout.key_channels
+    if dot.integer:
+        unit = unit_by_length(source, dim)
+    if isinstance(dot, Packed) and dot.integer:  # a packed key may be longer than an int16, so the query is shorter
+        longest = 2**31 / (dot.code.largest * dot.code.gain * math.sqrt(dim)) - math.sqrt(dim)
+        unit = unit * max(1.0, Int16.LARGEST / longest)
     task.factor(row)[0], inverse = unit * scale * LOG2_E, 1.0 / unit
-    for channel, mask in vectors(task.layout.key_dim, CHANNELS):
-        task.dot.write_inputs(task.query(row), channel, (source + channel).load(CHANNELS, mask) * inverse)
+    for channel, mask in vectors(dim, CHANNELS):
+        dot.write_inputs(task.query(row), channel, (source + channel).load(CHANNELS, mask) * inverse)
 
 
 def _finish(
@@ -110,8 +143,9 @@ def _finish(
     lanes, (highest, total) = current.target.lanes, state.totals(row)
     denominator = maximum(1.0, total)  # the highest score's weight is 1
     inverse = 1.0 / denominator
+    values = rotated(state.values(row), layout.channels) if layout.packing else state.values(row)
     for channel, mask in vectors(layout.value_dim, lanes):
-        (out + head * layout.value_dim + channel).store((state.values(row) + channel).load(lanes) * inverse, mask)
+        (out + head * layout.value_dim + channel).store((values + channel).load(lanes) * inverse, mask)
     with when(partial > 0):
         out[heads * layout.value_dim + head] = highest / LOG2_E + intrinsic("log", denominator)
 

@@ -1,16 +1,9 @@
-"""The layout of cache pages, and the kernel that writes them.
-
-Attention is two matrix products whose weights are the keys and the values, so a page keeps each head's keys as
-[steps over channels, 16 tokens, 4 bytes], and its values as [steps over tokens, channels, 4 bytes]. In int16, what
-one unit of each token's key or value is worth follows them.
+"""Where a head lies in the cache's pages, and the kernel that writes those of 32 or 16 bits.
 
 A head's part of a page lies beside the same part of the next page, for a shelf of pages. A prompt's pages are
 consecutive, so its keys are read in long runs, which the processor prefetches.
 """
 
-from dataclasses import dataclass
-
-from fourfold.backends.base import KVFormat
 from fourfold.backends.cpu.kernels.dots import Int16
 from fourfold.backends.cpu.kernels.functions import ROUNDER, bfloat16_bits
 from fourfold.backends.cpu.kernels.step import LIGHT_VALUES, Bytes, Matrix, Table, Thread, given, kernel
@@ -22,7 +15,6 @@ from fourfold.backends.cpu.language import (
     Pointer,
     Value,
     Variable,
-    ceil_div,
     fma,
     intrinsic,
     local,
@@ -35,43 +27,12 @@ from fourfold.backends.cpu.language import (
     vectors,
     zeros,
 )
+from fourfold.backends.cpu.layout import HeadLayout
 from fourfold.batch import PAGE_TOKENS
+from fourfold.spec.packing import CHANNELS
 
-CHANNELS = 16  # values are padded to a multiple of this
 SHELF = 16
 _LARGEST = 3e38
-
-
-@dataclass(frozen=True)
-class HeadLayout:
-    kv: KVFormat
-    key_dim: int
-    value_dim: int
-
-    @property
-    def depth(self) -> int:
-        """Numbers in four bytes."""
-        return 1 if self.kv == "float32" else 2
-
-    @property
-    def key_steps(self) -> int:
-        return ceil_div(self.key_dim, self.depth)
-
-    @property
-    def channels(self) -> int:
-        return round_up(self.value_dim, CHANNELS)
-
-    @property
-    def key_bytes(self) -> int:
-        return 4 * PAGE_TOKENS * (self.key_steps + (self.kv == "int16"))
-
-    @property
-    def value_bytes(self) -> int:
-        return 4 * PAGE_TOKENS * (self.channels // self.depth + (self.kv == "int16"))
-
-    @property
-    def bytes(self) -> int:
-        return self.key_bytes + self.value_bytes
 
 
 class Group:

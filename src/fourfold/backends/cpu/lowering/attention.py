@@ -5,15 +5,17 @@ from typing import Any
 
 from fourfold.backends.base import KVFormat
 from fourfold.backends.cpu.bundle import Array
-from fourfold.backends.cpu.kernels import attention, pages
+from fourfold.backends.cpu.kernels import attention, packed, pages
+from fourfold.backends.cpu.kernels.codes import plain_dot
 from fourfold.backends.cpu.kernels.dots import TILE_ROWS, dot_for
-from fourfold.backends.cpu.kernels.pages import HeadLayout
 from fourfold.backends.cpu.kernels.softmax import ByDistance, State
 from fourfold.backends.cpu.kernels.tables import Field, Role
+from fourfold.backends.cpu.layout import HeadLayout
 from fourfold.backends.cpu.lowering.core import ABSENT, Lowering, PassingPages, lowers
 from fourfold.backends.cpu.memory import allocate
 from fourfold.backends.plan import Step, Value
 from fourfold.spec import FULL, Keys, Visibility
+from fourfold.spec.packing import PACKINGS
 
 _GROUP_ROWS = 48  # of one attention task: each block of keys is read from L1 or L2 that many times
 
@@ -37,10 +39,13 @@ def _cache(lowering: Lowering, owner: str, keys: Keys, cross: bool = False) -> _
     role, pool = lowering.place(owner)
     if role == Role.PASSING:
         # These never leave the processor's cache, so they are narrowed only where that multiplies faster.
-        dot = dot_for(pool.kv, lowering.target)
+        kv = pool.kv
+        if kv in PACKINGS:
+            kv = "int16" if plain_dot(lowering.target).integer else "float32"
+        dot = dot_for(kv, lowering.target)
         faster = dot.parts == 1 and (keys.key_dim >= 64 or not dot.integer)
-        return _passing_cache(lowering, keys, pool.kv if faster else "float32")
-    head, role = HeadLayout(pool.kv, keys.key_dim, keys.value_dim), Role.SOURCE if cross else role
+        return _passing_cache(lowering, keys, kv if faster else "float32")
+    head, role = HeadLayout.of(keys, pool.kv, pool.window), Role.SOURCE if cross else role
     return _Cache(role, head, keys.heads, None, pool.address, pool.offsets[owner], pool.page_bytes)
 
 
@@ -60,7 +65,8 @@ def _store(lowering: Lowering, step: Step) -> None:
 
 def _write(lowering: Lowering, cache: _Cache, k: Value, v: Value) -> None:
     groups, _ = lowering.groups(cache.role, k.rows, _GROUP_ROWS, writing=True)
-    lowering.call(pages.store, groups, lowering.rows(k.rows), *cache.arguments, k, v, layout=cache.head)
+    kernel = packed.store_packed if cache.head.packing else pages.store
+    lowering.call(kernel, groups, lowering.rows(k.rows), *cache.arguments, k, v, layout=cache.head)
 
 
 @lowers("attend")
