@@ -4,6 +4,7 @@ import csv
 import json
 import math
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -94,7 +95,10 @@ def test_every_intermediate_value(models, expected, mode):
         *_, owner, keys, count, candidates = others
         seen = torch.arange(1, len(ids) + 1) // keys.ratio
         heads = rounded(q, cache, keys).unflatten(1, (-1, keys.key_dim))
-        note("index_score", indexer.visible_scores(heads, weights, seen, cache, owner, keys, (0, span)))
+        note(
+            "index_score",
+            indexer.visible_scores(heads, weights, seen, partial(read_entries, cache, owner, keys, 0, span)),
+        )
         note("selected", result[:, :count])
         if candidates and pool is None:
             note("candidates", indexer.within(result[:, count:], len(ids), candidates).tril())

@@ -109,10 +109,8 @@ class Shards:
             return (numbers >= own.start) & (numbers < own.stop)
 
         if isinstance(module, Engram):
-            rows, here = (
-                inputs.new_zeros(*inputs.shape, module.table.shape[1], dtype=torch.float32),
-                held(inputs, module.table),
-            )
+            here = held(inputs, module.table)
+            rows = torch.zeros(*inputs.shape, module.table.shape[1], device=self.device)
             rows[here] = decoded(module.table, inputs[here], self.device)
             return rows.flatten(1)
         spec = module.spec

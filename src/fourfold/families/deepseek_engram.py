@@ -42,7 +42,7 @@ def token_classes(tokenizer: tokenizers.Tokenizer) -> list[int]:
 
     def label(token: int, text: str) -> str:
         if "\ufffd" in text:  # part of a character, which only the vocabulary can tell from the others
-            return tokenizer.id_to_token(token)
+            return tokenizer.id_to_token(token) or text
         folded = fold(text)
         return folded if folded == " " else strip(folded) or text
 

@@ -9,6 +9,10 @@ from fourfold.spec import ModelSpec, deepseek, from_json, to_json
 
 FORMAT_VERSION = 1
 
+_DEEPSEEK_PARTS = {
+    name for name, kind in vars(deepseek).items() if getattr(kind, "__module__", "") == deepseek.__name__
+}
+
 
 def config_for(spec: ModelSpec) -> dict[str, Any]:
     """What `config.json` must hold for this model."""
@@ -20,9 +24,7 @@ def own(config: Config) -> ModelSpec:
         raise CheckpointError(
             f"This checkpoint has format_version {version!r}, but only {FORMAT_VERSION} can be read. Upgrade fourfold."
         )
-    if any(
-        getattr(getattr(deepseek, name, None), "__module__", None) == deepseek.__name__ for name in _types(config.spec)
-    ):
+    if _DEEPSEEK_PARTS.intersection(_types(config.spec)):
         # How they fit together is checked as that family's config is read, and kernels rely on it.
         raise CheckpointError("This spec has parts of DeepSeek-V4.1. Save that model with model_type deepseek_v41.")
     return from_json(config.spec)

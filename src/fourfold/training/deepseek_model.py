@@ -32,7 +32,7 @@ def spec_of(config: dict[str, Any]) -> ModelSpec:
 
 
 def fitted(
-    config: Mapping[str, Any], tokenizer: tokenizers.Tokenizer | None = None, token_ids: Mapping[str, int] = {}
+    config: Mapping[str, Any], tokenizer: tokenizers.Tokenizer | None = None, token_ids: Mapping[str, Any] = {}
 ) -> dict[str, Any]:
     """The config, with the settings that follow from a tokenizer worked out, so that its author need not."""
     config, padding = unquantised(config), token_ids.get("pad_token_id", 0)

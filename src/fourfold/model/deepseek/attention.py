@@ -11,12 +11,12 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from fourfold.batch import Batch, Rows
+from fourfold.batch import Batch, Rows, Span
 from fourfold.model import ops
 from fourfold.model.basic import optional_norm, parameter
 from fourfold.model.cache import KVCache
 from fourfold.model.deepseek.compressor import Compressor
-from fourfold.model.deepseek.entries import keep, last_positions, read_entries, rotated
+from fourfold.model.deepseek.entries import keep, last_positions, read_entries, rotated, runs
 from fourfold.model.deepseek.indexer import Indexer
 from fourfold.model.parts import Context
 from fourfold.model.projection import Projection
@@ -50,26 +50,22 @@ def attended(
     sources: tuple[Source, ...],
     scale: float,
 ) -> Iterator[Attended]:
-    window, done = sources[0], 0
+    window, q = sources[0], q.unflatten(1, (-1, sources[0].keys.key_dim))
     assert window.owner and window.visibility.behind is not None
-    length, q = window.visibility.behind + 1, q.unflatten(1, (-1, window.keys.key_dim))
-    for index, span in enumerate(batch.spans):
-        most = min(length, span.stop) + (0 if selected is None else min(selected.shape[1], span.stop))
-        positions, step = span.positions(rows), max(1, VALUES_AT_ONCE // (most * max(q.shape[1:])))
-        for run in (positions[first : first + step] for first in range(0, len(positions), step)):
-            part, done = slice(done, done + len(run)), done + len(run)
-            numbers = [last_positions(run, length, cache.floor(window.owner, span), q.device)]
-            if selected is not None:
-                numbers.append(selected[part, : run.stop].long())
-            values = torch.cat(
-                [
-                    read_entries(cache, *owned(source), index, span, each)
-                    for source, each in zip(sources, numbers, strict=True)
-                ],
-                dim=1,
-            )
-            scores = (q[part] @ values.mT * scale).masked_fill(torch.cat(numbers, dim=1)[:, None] < 0, -math.inf)
-            yield Attended(index, part, numbers, values, weights_with_sinks(scores, sinks))
+    length = window.visibility.behind + 1
+    most = length + (0 if selected is None else selected.shape[1])
+
+    def longest(span: Span) -> int:
+        return VALUES_AT_ONCE // (min(most, 2 * span.stop) * max(q.shape[1:]))
+
+    for index, span, positions, part in runs(batch, rows, longest):
+        numbers = [last_positions(positions, length, cache.floor(window.owner, span), q.device)]
+        if selected is not None:
+            numbers.append(selected[part, : positions.stop].long())
+        read = zip(sources, numbers, strict=True)
+        values = torch.cat([read_entries(cache, *owned(source), index, span, each) for source, each in read], dim=1)
+        scores = (q[part] @ values.mT * scale).masked_fill(torch.cat(numbers, dim=1)[:, None] < 0, -math.inf)
+        yield Attended(index, part, numbers, values, weights_with_sinks(scores, sinks))
 
 
 def owned(source: Source) -> tuple[str, deepseek.RoundedEntries]:
@@ -89,8 +85,8 @@ def attend_sparse(
 ) -> Tensor:  # [rows, heads * dim]
     if q.is_meta or not len(q):
         return torch.empty_like(q)
-    runs = attended(q, sinks, selected, batch, cache, rows, sources, scale)
-    return torch.cat([(run.weights @ run.values).flatten(1) for run in runs])
+    found = attended(q, sinks, selected, batch, cache, rows, sources, scale)
+    return torch.cat([(run.weights @ run.values).flatten(1) for run in found])
 
 
 class SparseAttention(nn.Module):

@@ -28,11 +28,10 @@ def attend_block(
     """Every token of a span reads the same rows: the window that ends before the span, and all the span's own."""
     if q.is_meta:
         return torch.empty_like(q)
-    (owner, entries), lengths, outputs = owned(source), batch.lengths("tokens"), []
-    queries, blocks = q.unflatten(1, (-1, entries.key_dim)), rounded(block_rows, cache, entries)
-    for index, (span, query, block) in enumerate(
-        zip(batch.spans, queries.split(lengths), blocks.split(lengths), strict=True)
-    ):
+    (owner, entries), outputs = owned(source), []
+    queries = q.unflatten(1, (-1, entries.key_dim)).split(batch.lengths("tokens"))
+    blocks = rounded(block_rows, cache, entries).split(batch.lengths("tokens"))
+    for index, (span, query, block) in enumerate(zip(batch.spans, queries, blocks, strict=True)):
         first = max(source.visibility.keys(span.start - 1, span.start).start, cache.floor(owner, span))
         window = torch.arange(first, span.start, device=q.device)
         values = torch.cat([read_entries(cache, owner, entries, index, span, window), block])
@@ -55,11 +54,8 @@ def propose(
     """Greedily along each span, starting from its first token. The spans are all of one length."""
     if logits.is_meta:
         return logits.new_empty(len(logits), 2)
-    tokens, block = (
-        torch.tensor([span.tokens[0] for span in batch.spans], device=logits.device),
-        batch.lengths("tokens")[0],
-    )
-    proposals = []
+    tokens = torch.tensor([span.tokens[0] for span in batch.spans], device=logits.device)
+    block, proposals = len(logits) // len(tokens), []
     for place in range(block):
         rows = slice(place, None, block)
         scores, sureness = corrected(logits[rows], hidden[rows], tokens, markov_embedding, markov_head, confidence)

@@ -21,8 +21,8 @@ def addresses(classes: Tensor, batch: Batch, rows: Rows, hashes: deepseek.Hashes
     """[rows, primes]: the table's rows for each token. Tokens that differ only in case or accents are of one class."""
     longest, grams = len(hashes.multipliers), []
     for span in batch.spans:
-        history = [*[hashes.padding] * longest, *span.before, *span.tokens]
-        ends = range(len(history) - span.stop + span.positions(rows).start, len(history))[: len(span.positions(rows))]
+        history, positions = [*[hashes.padding] * longest, *span.before, *span.tokens], span.positions(rows)
+        ends = (position - span.stop + len(history) for position in positions)
         grams += [history[end : end - longest : -1] for end in ends]
     integers = classes.new_empty(0, dtype=torch.int64).new_tensor
     terms = classes[integers(grams).view(-1, longest)].long() * integers(hashes.multipliers)

@@ -1,5 +1,7 @@
 """What window rows, global entries and index keys have in common: each is rotated, rounded and kept as one row."""
 
+from collections.abc import Callable, Iterator
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -62,6 +64,17 @@ def read_entries(
     if entries.format and rows.dtype == torch.uint8:
         rows = FORMATS[entries.format].decode(rows)
     return functional.embedding(places, functional.pad(rows, (0, 0, len(wanted) - len(rows), 0)))
+
+
+def runs(batch: Batch, rows: Rows, longest: Callable[[Span], int]) -> Iterator[tuple[int, Span, range, slice]]:
+    """A tensor's rows, a few at a time to bound memory: their span's number, that span, their positions, and them."""
+    done = 0
+    for index, span in enumerate(batch.spans):
+        positions, step = span.positions(rows), max(1, longest(span))
+        for first in range(0, len(positions), step):
+            run = positions[first : first + step]
+            yield index, span, run, slice(done, done + len(run))
+            done += len(run)
 
 
 def last_positions(positions: range, count: int, floor: int, device: torch.device) -> Tensor:

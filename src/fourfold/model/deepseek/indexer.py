@@ -4,16 +4,18 @@ Scores only choose. Of two that are equal, the earlier entry wins, so a choice n
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fourfold.batch import Batch, Rows, Span
+from fourfold.batch import Batch, Rows
 from fourfold.model import ops
 from fourfold.model.attention import split
 from fourfold.model.cache import KVCache
-from fourfold.model.deepseek.entries import read_entries, rotated, rounded
+from fourfold.model.deepseek.entries import read_entries, rotated, rounded, runs
 from fourfold.model.parts import Context
 from fourfold.model.projection import Projection
 from fourfold.spec import deepseek
@@ -36,21 +38,13 @@ def index_scores(q: Tensor, head_weights: Tensor, keys: Tensor) -> Tensor:
     return (weights[:, None] @ (q @ keys.mT).relu())[:, 0]
 
 
-def visible_scores(
-    q: Tensor,
-    head_weights: Tensor,
-    seen: Tensor,
-    cache: KVCache,
-    owner: str,
-    keys: RoundedEntries,
-    place: tuple[int, Span],
-) -> Tensor:
-    """Each row's scores of the first `seen` entries, then -inf. Keys are decoded a slice at a time."""
+def visible_scores(q: Tensor, head_weights: Tensor, seen: Tensor, read_keys: Callable[[Tensor], Tensor]) -> Tensor:
+    """Each row's scores of the first `seen` entries, then -inf. Keys are read a slice at a time."""
     numbers = torch.arange(max(1, int(seen[-1])), device=q.device)
-    step = max(1, SCORES_AT_ONCE // max(len(q) * q.shape[1], keys.key_dim))
+    step = max(1, SCORES_AT_ONCE // max(len(q) * q.shape[1], q.shape[2]))
     slices = numbers.masked_fill(numbers >= seen[-1], -1).split(step)
-    scores = [index_scores(q, head_weights, read_entries(cache, owner, keys, *place, each)) for each in slices]
-    return torch.cat(scores, dim=1).masked_fill_(numbers >= seen[:, None], -math.inf)
+    scores = torch.cat([index_scores(q, head_weights, read_keys(each)) for each in slices], dim=1)
+    return scores.masked_fill_(numbers >= seen[:, None], -math.inf)
 
 
 def best_blocks(scores: Tensor, seen: Tensor, candidates: Candidates) -> Tensor:
@@ -85,21 +79,18 @@ def select_entries(
     chosen = q.new_empty(len(q), count + (candidates.blocks if candidates and pool is None else 0))
     if q.is_meta:
         return chosen
-    q, head_weights = rounded(q.detach(), cache, entries).unflatten(1, (-1, entries.key_dim)), head_weights.detach()
-    done = 0
-    for place in enumerate(batch.spans):
-        positions = place[1].positions(rows)
+    q = rounded(q, cache, entries).unflatten(1, (-1, entries.key_dim))
+    for index, span, positions, part in runs(batch, rows, lambda span: SCORES_AT_ONCE // span.stop):
         # An entry is seen from the token that ends its group.
-        visible = (torch.arange(positions.start, positions.stop, device=q.device) + 1) // entries.ratio
-        for seen in visible.split(max(1, SCORES_AT_ONCE // positions.stop)) if positions else ():
-            part, done = slice(done, done + len(seen)), done + len(seen)
-            with torch.no_grad():
-                scores = visible_scores(q[part], head_weights[part], seen, cache, owner, entries, place)
-            if candidates and pool is None:
-                chosen[part, count:] = best_blocks(scores, seen, candidates)
-            elif candidates and pool is not None:
-                scores = scores.masked_fill(~within(pool[part], scores.shape[1], candidates), -math.inf)
-            chosen[part, :count] = best(scores, count)
+        seen = (torch.arange(positions.start, positions.stop, device=q.device) + 1) // entries.ratio
+        read_keys = partial(read_entries, cache, owner, entries, index, span)
+        with torch.no_grad():
+            scores = visible_scores(q[part], head_weights[part], seen, read_keys)
+        if candidates and pool is None:
+            chosen[part, count:] = best_blocks(scores, seen, candidates)
+        elif candidates and pool is not None:
+            scores = scores.masked_fill(~within(pool[part], scores.shape[1], candidates), -math.inf)
+        chosen[part, :count] = best(scores, count)
     return chosen
 
 

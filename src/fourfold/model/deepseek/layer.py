@@ -5,8 +5,6 @@ the pool of candidates. The stacks are one causal run of layers, cut where the l
 token needs anything from above that point but a window, so the decoder can skip most of a prompt.
 """
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from fourfold.batch import Rows
@@ -73,5 +71,5 @@ class StreamStack(transformer.Stack):
 
 @builds(deepseek.StoredDense)
 class StoredDense(transformer.Dense):
-    def forward(self, x: Tensor, tokens: Any) -> Tensor:
+    def forward(self, x: Tensor, tokens: Tensor) -> Tensor:
         return project(x, tokens if self.weight is None else self.weight)
