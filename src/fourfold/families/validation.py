@@ -4,18 +4,19 @@ import math
 from collections.abc import Callable
 from dataclasses import is_dataclass
 from functools import cache
+from itertools import chain
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from fourfold.errors import CheckpointError
-from fourfold.families import gemma_validation
+from fourfold.families import gemma_validation, latent_validation
 from fourfold.spec import FULL, Attention, Entries, Keys, ModelSpec, Source, Stack
 from fourfold.spec.deepseek import Int64
 
 LARGEST = 2**24  # of any size: kernels index with 32 bits, and float32 counts positions exactly up to here
 _MAY_BE_ZERO = {
     "behind",
-    "ahead",
+    "readers",
     "positions",
     "position_offset",
     "segments",
@@ -55,7 +56,8 @@ def validate(spec: ModelSpec) -> None:
             _attention(layer.attention, where, written | {owner: own[owner] for owner in own if owner != where})
             written |= own
             for source in layer.attention.sources:
-                _check((source.visibility.ahead == 0) == causal, f"{where} must {'not ' * causal}see later tokens")
+                sees_later = source.visibility.ahead is None or source.visibility.ahead > 0
+                _check(sees_later != causal, f"{where} must {'not ' * causal}see later tokens")
             if layer.attention.own:
                 written[where] = layer.attention.own.keys
             if cross := layer.cross_attention:
@@ -64,7 +66,7 @@ def validate(spec: ModelSpec) -> None:
                 _check(all(source.visibility == FULL for source in cross.sources), f"{where} must see the whole source")
                 _attention(cross, where, memories)
     _heads(spec)
-    for holds, problem in gemma_validation.conditions(spec):
+    for holds, problem in chain(gemma_validation.conditions(spec), latent_validation.conditions(spec)):
         _check(holds, problem)
 
 
@@ -86,7 +88,8 @@ def _value(value: Any, kind: Any, where: str) -> None:
             _value(key, options[0], f"a name in {where}")
             _value(item, options[1], f"{where}.{key}")
     elif kind is int:
-        least = 0 if where.rpartition(".")[2] in _MAY_BE_ZERO else 1
+        name = where.rstrip(".0123456789").rpartition(".")[2]  # an item of a list goes by the list's name
+        least = -LARGEST if name == "ahead" else 0 if name in _MAY_BE_ZERO else 1
         _check(type(value) is int and least <= value <= LARGEST, f"{problem}, not a count from {least} to {LARGEST}")
     elif kind is Int64:
         _check(type(value) is int and 0 < value < 2**63, f"{problem}, not a positive whole number of 63 bits")

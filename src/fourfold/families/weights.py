@@ -37,6 +37,8 @@ def projections(spec: ModelSpec) -> dict[str, tuple[int, list[int]]]:
             found.update({f"{name}.{linear}": widths for linear, widths in stated(spec.width).items()})
 
     found = {f"memories.{i}.input": (spec.width, key_value(memory.keys)) for i, memory in enumerate(spec.memories)}
+    for index, memory in enumerate(spec.memories):
+        add_stated(f"memories.{index}", memory)
     for stack_name, stack in spec.stacks.items():
         add_stated(f"{stack_name}.embedding", stack.embedding)
         add_stated(f"{stack_name}.norm", stack.norm)

@@ -79,9 +79,11 @@ class Layout:
         tiles = list(_tiles(batch, rows, cross, visibility, _TILE[device.type] if tiled else None))
         groups = _grouped(sorted(tiles, key=lambda tile: (-tile.keys, -tile.queries)), _WASTE[device.type])
         self.buckets = [Bucket(group, visibility, device) for group in groups]
-        query_rows = np.concatenate([bucket.query_rows.ravel() for bucket in self.buckets])
-        key_rows = np.concatenate([bucket.key_rows.ravel() for bucket in self.buckets])
-        places = np.unique(query_rows, return_index=True)[1]
+        query_rows = np.concatenate([np.empty(0, int), *(bucket.query_rows.ravel() for bucket in self.buckets)])
+        key_rows = np.concatenate([np.empty(0, int), *(bucket.key_rows.ravel() for bucket in self.buckets)])
+        places = np.full(sum(batch.lengths(rows)), len(query_rows))  # a query that sees no key takes a blank row
+        seeing, firsts = np.unique(query_rows, return_index=True)
+        places[seeing], self._blank = firsts, len(seeing) < len(places)
         self._query_rows, self._key_rows, self._places = (
             None if np.array_equal(index, np.arange(len(index))) else torch.from_numpy(index).to(device)
             for index in (query_rows, key_rows, places)
@@ -109,6 +111,10 @@ class Layout:
             else:
                 output = _scored(bucket, *inputs, scale, dropout, bias, partial)
             outputs.append(output.flatten(0, 1))
+        if self._blank:
+            outputs.append(q.new_zeros(1, q.shape[1] * v.shape[2]))
+            if partial:
+                outputs[-1] = functional.pad(outputs[-1].float(), (0, q.shape[1]), value=ops.UNSEEN)
         joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
         return _take(joined, self._places, len(q))
 
@@ -116,7 +122,7 @@ class Layout:
         """Each bucket's [tiles, heads, length, dim]."""
         sizes = [bucket.size * length for bucket, length in zip(self.buckets, lengths, strict=True)]
         x = _take(x, rows, sum(sizes))
-        parts = x.split(sizes) if len(sizes) > 1 else [x]
+        parts = x.split(sizes) if len(sizes) > 1 else [x] * len(sizes)
         return [part.unflatten(0, (-1, length)).transpose(1, 2) for part, length in zip(parts, lengths, strict=True)]
 
 
@@ -136,7 +142,7 @@ def _tiles(batch: Batch, rows: Rows, cross: bool, visibility: Visibility, most: 
     query_row = key_row = 0
     for span, start, count in zip(batch.spans, batch.starts(rows), batch.lengths(rows), strict=True):
         length, step = span.source_length if cross else span.stop, most or count
-        for done in range(0, count, step):
+        for done in range(max(0, -(visibility.ahead or 0) - start), count, step):
             position, queries = start + done, min(step, count - done)
             first, stop = visibility.keys(position, length).start, visibility.keys(position + queries - 1, length).stop
             yield Tile(queries, stop - first, query_row + done, key_row + first, position - first)
@@ -153,7 +159,8 @@ def _grouped(tiles: list[Tile], waste: int) -> Iterator[list[Tile]]:
             yield group
             group, queries, scores = [], tile.queries, tile.queries * tile.keys
         group.append(tile)
-    yield group
+    if group:
+        yield group
 
 
 def _for_each_head(x: Tensor, heads: int) -> Tensor:
