@@ -44,7 +44,7 @@ class ReferenceBackend:
             raise SystemExit(0)
         self.adapter: Adapter | None = None
         dtype = getattr(torch, settings.kv, torch.float32)
-        self.cache = KVCache(checkpoint.spec, dtype, self.device, packs_entries=settings.kv != "float32")
+        self.cache = KVCache(checkpoint.spec, dtype, self.device, settings.kv != "float32", settings.kv)
         self.pages, self.windows = self.cache.pages, self.cache.windows
         self.cache_bytes = cache_bytes()
 
