@@ -98,7 +98,7 @@ def test_chat_is_refused_with_no_template_and_so_is_an_image_in_one(copy):
     (copy / "chat_template.jinja").write_text("{% for each in messages %}{{ each.content }}{% endfor %}")
     model = load(copy)
     assert model.chat([{"role": "user", "content": "Hello"}], max_tokens=1).prompt_tokens == 5
-    with pytest.raises(fourfold.Error, match="image"):
+    with pytest.raises(fourfold.Error, match="image_url"):
         model.chat([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}])
 
 
