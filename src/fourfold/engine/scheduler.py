@@ -8,6 +8,7 @@ from any thread; the rest is for one caller at a time, who alternates `plan` and
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Any
 
 from fourfold.batch import Span
@@ -173,17 +174,37 @@ class Scheduler:
                 self._add_next_tokens(step, request, guesses.get(request))
         if step.spans:
             step.tokens_left = min(step.tokens_left, self.prompt_tokens)
+        if behind and not self._is_short(behind[0]):
+            # Short prompts may take half of the step, or they would wait for all of a long one.
+            tokens, rows = step.tokens_left // 2, step.rows_left // 2
+            step.tokens_left, step.rows_left = step.tokens_left - tokens, step.rows_left - rows
+            short, behind = list(filter(self._is_short, behind)), list(filterfalse(self._is_short, behind))
+            self._add_prompts(lane, step, short, only_short=True)
+            step.tokens_left, step.rows_left = step.tokens_left + tokens, step.rows_left + rows
+        self._add_prompts(lane, step, behind)
+        return step
+
+    def _is_short(self, request: Request) -> bool:
+        history = request.histories[0]
+        return len(history.tokens) - history.cached <= self.step_tokens
+
+    def _add_prompts(self, lane: _Lane, step: Step, behind: list[Request], only_short: bool = False) -> None:
         for request in behind:
             if request in lane.running:
                 self._add_chunk(step, request)
         while lane.queue and not lane.has_sources and step.tokens_left > 0 and step.rows_left > 0:
+            if only_short:
+                job = next((job for job in lane.queue if self._is_short(job.waiting[0])), None)
+                if job is None:
+                    break
+                lane.queue.remove(job)
+                lane.queue.appendleft(job)
             request = lane.queue[0].waiting[0]
             if request.whole and step.spans and not self._fits_whole(step, request):
                 break
             if not self._start(lane, request):
                 break
             (self._add_next_tokens if request.decoding else self._add_chunk)(step, request)
-        return step
 
     def _guesses(self, lane: _Lane, step: Step) -> dict[Request, Ints]:
         room = min(_GUESSING_TOKENS, step.tokens_left, step.rows_left) - lane.width
