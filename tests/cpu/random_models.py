@@ -19,6 +19,7 @@ class RandomCheckpoint:
     spec: s.ModelSpec
     source = "a random model"
     tokenizer = mapped = None
+    in_place = False
 
     @property
     def fingerprint(self):
