@@ -18,6 +18,7 @@ from torch import Tensor
 from fourfold.engine import Input
 from fourfold.errors import CheckpointError
 from fourfold.families import Checkpoint
+from fourfold.families.gemma3 import text_config
 from fourfold.spec import HeadName
 
 _CLASSES = {
@@ -87,7 +88,9 @@ class Oracle:
     def __init__(self, checkpoint: Checkpoint, head: HeadName, device: str) -> None:
         self._checkpoint, self._head, self._device = checkpoint, head, device
         name = _CLASSES[checkpoint.spec.architecture if head == "tokens" else head]
-        self._model = _open(name, checkpoint, dtype=torch.float32, weights_only=True).to(device).eval()
+        # Gemma 3n's vision tower needs timm, so its text model is loaded alone.
+        text = {"config": text_config(_open("AutoConfig", checkpoint))} if checkpoint.family == "gemma3n" else {}
+        self._model = _open(name, checkpoint, dtype=torch.float32, weights_only=True, **text).to(device).eval()
         self._dense = cache(self._dense_modules)
 
     def _tensor(self, ids: Any) -> Tensor:

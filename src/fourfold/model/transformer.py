@@ -140,7 +140,8 @@ class Transformer(nn.Module):
         if stack.embedding:
             x = stack.embed(self._table(stack), context)
         else:
-            x, rows = self._remember(context), self.spec.reach.levels or rows
+            rows = self.spec.reach.levels or rows
+            x = self._remember(context, "tokens" if self.memories else rows[0])
             (x,) = context.narrow(rows[0], x)
         x = stack.finish(stack(x, context, [*rows[1:], "read"]), context)
         if program == "verify":
@@ -148,11 +149,12 @@ class Transformer(nn.Module):
             self.drafter.remember(context)
         return self.heads[head](x, self._table(stack), batch)
 
-    def _remember(self, context: Context) -> Tensor:
-        """Run the encoder and write the memories. A causal encoder's decoder continues from the state returned."""
+    def _remember(self, context: Context, rows: Rows = "tokens") -> Tensor:
+        """Run the encoder and write the memories. A causal encoder's decoder continues from the `rows` returned."""
         encoder = self.encoder
         assert encoder
-        x = encoder(encoder.embed(self._table(encoder), context), context, ["tokens"] * len(encoder.layers))
+        x = encoder.embed(self._table(encoder), context)
+        x = encoder(x, context, [*["tokens"] * (len(encoder.layers) - 1), rows])
         encoded = encoder.finish(x, context)
         for memory in self.memories:
             memory(encoded, context)
