@@ -67,6 +67,11 @@ def obstacle(checkpoint: Checkpoint, task: str) -> str | None:
     if "tokens" not in spec.heads:
         return "its checkpoint has no head that predicts the next token"
     has_template = bool(checkpoint.tokenizer and checkpoint.tokenizer.chat_template)
+    if task == "chat" and not has_template and checkpoint.family == "deepseek_v41":  # whose makers format chats in code
+        return (
+            "its checkpoint has no chat template, and it reads no images here. Put a chat_template.jinja in its "
+            "folder, or give `generate` a text that is already in its chat format"
+        )
     if task == "chat" and not has_template:
         return "its checkpoint has no chat template, so it was not tuned on conversations (`generate` takes plain text)"
     if task in ("translate", "summarize") and not (has_source or has_template):
