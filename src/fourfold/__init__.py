@@ -8,6 +8,7 @@ from fourfold.errors import CheckpointError, Error, InputError, TaskError, Train
 if TYPE_CHECKING:
     from fourfold.analysis.comparison import compare
     from fourfold.api import Attention, Generation, Label, Model, Ranked, Score, Span, load
+    from fourfold.conversion import convert
     from fourfold.training import train
 
 __version__ = "0.1.0"
@@ -26,10 +27,11 @@ __all__ = [
     "TaskError",
     "TrainingError",
     "compare",
+    "convert",
     "load",
     "train",
 ]
-_HOMES = {"train": "training", "compare": "analysis.comparison"}
+_HOMES = {"train": "training", "compare": "analysis.comparison", "convert": "conversion"}
 
 
 def __dir__() -> list[str]:

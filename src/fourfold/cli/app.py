@@ -14,7 +14,7 @@ import typer
 from typer.core import TyperCommand
 
 import fourfold
-from fourfold.cli import attention, check, compare, run, serve, terminal, train
+from fourfold.cli import attention, check, compare, convert, run, serve, terminal, train
 from fourfold.cli.options import Option
 from fourfold.cli.tasks import TASKS
 
@@ -34,6 +34,7 @@ COMMANDS = {
     **{name: Command(task.help, run.options_of(task), partial(run.run_task, task)) for name, task in TASKS.items()},
     "check": Command(check.HELP, check.OPTIONS, check.run_check),
     "train": Command(train.HELP, train.OPTIONS, train.run_train, train.USAGE),
+    "convert": Command(convert.HELP, convert.OPTIONS, convert.run_convert, convert.USAGE),
     "attention": Command(attention.HELP, attention.OPTIONS, attention.run_attention, attention.USAGE),
     "compare": Command(compare.HELP, compare.OPTIONS, compare.run_compare, compare.USAGE),
     "serve": Command(serve.HELP, serve.OPTIONS, serve.run_serve, serve.USAGE),

@@ -9,7 +9,7 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from enum import IntEnum
@@ -24,19 +24,20 @@ from torch import Tensor
 from fourfold.errors import CheckpointError, InputError
 from fourfold.families import files
 from fourfold.families.weights import listed
-from fourfold.training.disk import Files, sync, write, writing
+from fourfold.training.disk import Content, Files, sync, write, writing
 from fourfold.training.history import History, Validation
 from fourfold.training.plot import loss_plot
 
 FORMAT_VERSION = 1
 RECORD, STATE, PLOT = "training.json", "training_state.safetensors", "loss.svg"
+CONVERSION = "conversion.json"
 
 _STAGE = ".partial"
 _ADAPTER = ("adapter_model.safetensors", "adapter_config.json")
 # All that a run writes or that would change what its result means, in the order of removal.
 _OURS = (
     *(STATE, *files.WEIGHTS, *files.ADAPTER_WEIGHTS, *files.SETTINGS, *files.TOKENIZER),
-    *(*(f"adapter/{name}" for name in _ADAPTER), PLOT, RECORD),
+    *(*(f"adapter/{name}" for name in _ADAPTER), PLOT, RECORD, CONVERSION),
 )
 _AFRESH = "Choose another folder, or pass --overwrite to replace it."
 
@@ -104,9 +105,16 @@ class RunFolder:
         moves = [(item, name) for name, item in content.items()]
         if state is None:
             moves.append((self._record(history, finished=True), RECORD))
+        self.put(moves, {} if state is None else {STATE: _state_notes(content[STATE], history)})
+        if state is None:
+            with writing(self.path):
+                (self.path / STATE).unlink(missing_ok=True)
+
+    def put(self, moves: Sequence[tuple[Content, str]], notes: Mapping[str, dict[str, str]] | None = None) -> None:
+        """Write each content, then give each its name in turn. `notes` are for files of tensors, by name."""
         with writing(self.path), self._staging() as stage:
             for index, (item, name) in enumerate(moves):
-                write(stage / str(index), item, _state_notes(item, history) if name == STATE else None)
+                write(stage / str(index), item, (notes or {}).get(name))
             for path in files.present(self.path, _OURS) if self._replacing else ():
                 path.unlink()
             self._replacing = False
@@ -114,8 +122,6 @@ class RunFolder:
                 (self.path / name).parent.mkdir(exist_ok=True)
                 os.replace(stage / str(index), self.path / name)
             sync(self.path)
-            if state is None:
-                (self.path / STATE).unlink(missing_ok=True)
 
     def _record(self, history: History, finished: bool) -> bytes:
         record = {"format_version": FORMAT_VERSION, "finished": finished, "run": self.identity, **asdict(history)}
