@@ -7,6 +7,8 @@ from fourfold.errors import CheckpointError, Error, InputError, TaskError, Train
 
 if TYPE_CHECKING:
     from fourfold.analysis.comparison import compare
+    from fourfold.analysis.cost import Inspection, inspect
+    from fourfold.analysis.profiling import Profile, profile
     from fourfold.api import Attention, Generation, Label, Model, Ranked, Score, Span, load
     from fourfold.conversion import convert
     from fourfold.training import train
@@ -19,8 +21,10 @@ __all__ = [
     "Error",
     "Generation",
     "InputError",
+    "Inspection",
     "Label",
     "Model",
+    "Profile",
     "Ranked",
     "Score",
     "Span",
@@ -28,10 +32,14 @@ __all__ = [
     "TrainingError",
     "compare",
     "convert",
+    "inspect",
     "load",
+    "profile",
     "train",
 ]
 _HOMES = {"train": "training", "compare": "analysis.comparison", "convert": "conversion"}
+_HOMES |= dict.fromkeys(("inspect", "Inspection"), "analysis.cost")
+_HOMES |= dict.fromkeys(("profile", "Profile"), "analysis.profiling")
 
 
 def __dir__() -> list[str]:

@@ -68,7 +68,7 @@ def load(
         threads: By default, the cores that this process may use.
         backend: "native", or "reference" for plain PyTorch. On a GPU both are plain PyTorch, and "triton" is kernels.
         adapter: A LoRA folder in PEFT's layout, for every call that names no other.
-        kv: How keys and values are cached: "float32", "bfloat16", "fp8" or "fp4". By default the precision decides.
+        kv: How keys and values are cached: "float32", "bfloat16", "int8", "fp8" or "fp4". Or the precision decides.
         replay: What a causal encoder-decoder's decoder runs of a prompt. "exact": the least that changes no result.
             "window": its last window, which is quicker and approximate. "full": all of it.
         prefix_cache: Whether a prompt reuses the cache of earlier ones that began alike. A folder adds the disk.

@@ -14,7 +14,8 @@ import typer
 from typer.core import TyperCommand
 
 import fourfold
-from fourfold.cli import attention, check, compare, convert, run, serve, terminal, train
+from fourfold.cli import attention, check, compare, convert, profile, run, serve, terminal, train
+from fourfold.cli import inspect as inspection
 from fourfold.cli.options import Option
 from fourfold.cli.tasks import TASKS
 
@@ -33,6 +34,8 @@ class Command:
 COMMANDS = {
     **{name: Command(task.help, run.options_of(task), partial(run.run_task, task)) for name, task in TASKS.items()},
     "check": Command(check.HELP, check.OPTIONS, check.run_check),
+    "inspect": Command(inspection.HELP, inspection.OPTIONS, inspection.run_inspect, inspection.USAGE),
+    "profile": Command(profile.HELP, profile.OPTIONS, profile.run_profile),
     "train": Command(train.HELP, train.OPTIONS, train.run_train, train.USAGE),
     "convert": Command(convert.HELP, convert.OPTIONS, convert.run_convert, convert.USAGE),
     "attention": Command(attention.HELP, attention.OPTIONS, attention.run_attention, attention.USAGE),

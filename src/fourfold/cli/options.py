@@ -121,7 +121,7 @@ LOAD = group(
     Option("threads", "Default: the cores that this process may use.", "N", count),
     Option("backend", "native (default), reference for plain PyTorch, or triton for GPU kernels.", "NAME"),
     Option("adapter", "A LoRA adapter in PEFT's layout.", "FOLDER"),
-    Option("kv", "The format of cached keys and values: float32, bfloat16, fp8 or fp4.", "NAME"),
+    Option("kv", "The format of cached keys and values: float32, bfloat16, int8, fp8 or fp4.", "NAME"),
     Option("replay", "What a causal encoder-decoder runs of a prompt: exact (default), window or full.", "NAME"),
     Option(
         "prefix_cache", "Reuse shared starts of prompts: true (default), false or a folder.", "VALUE", _truth_or_text
