@@ -5,7 +5,7 @@ const FEWEST_SHOWN = 12;
 
 function hatching() {
   const tile = element("canvas", { width: 6, height: 6 }), pen = tile.getContext("2d");
-  pen.fillStyle = rgb(palette.line);
+  pen.fillStyle = rgb(palette.muted, 0.4);
   for (let i = 0; i < 6; i++) pen.fillRect(5 - i, i, 1, 1);
   return tile;
 }
@@ -88,7 +88,7 @@ class Matrix {
     if (this.cell >= LABELLED) for (let i = 1; i < columns; i++) pen.fillRect(Math.round(this.x + i * this.cell) - 0.5, this.y, 1, height);
     if (this.cellHeight >= LABELLED) for (let i = 1; i < rows; i++) pen.fillRect(this.x, Math.round(this.y + i * this.cellHeight) - 0.5, width, 1);
     pen.strokeStyle = rgb(palette.line);
-    pen.strokeRect(this.x, this.y, width, height);
+    pen.strokeRect(this.x - 0.5, this.y - 0.5, width + 1, height + 1);
     Object.assign(pen, { font, textBaseline: "middle" });
     this.drawLabels(pen, named);
     const down = (query) => this.y + Math.max(0, Math.min(rows, query - this.top)) * this.cellHeight;

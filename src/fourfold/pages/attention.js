@@ -24,6 +24,7 @@ async function choose(layer, head = state.head) {
   byId("position").max = layer.queries - 1;
   for (const chosen of document.querySelectorAll(".chosen")) chosen.classList.remove("chosen");
   thumbnails.get(layer)[state.head + 1].classList.add("chosen");
+  reveal(byId("overview"), thumbnails.get(layer)[state.head + 1]);
   layer.replayLabel?.classList.add("chosen");
   describeRule(layer);
   render();
@@ -33,9 +34,15 @@ async function choose(layer, head = state.head) {
 function goTo(query) {
   state.positions.set(state.weights.queries, Math.max(0, Math.min(query, state.weights.layer.queries - 1)));
   render();
-  const { box, spans } = lines.get(state.weights.queries), top = spans[position()].offsetTop;
-  if (top < box.scrollTop || top > box.scrollTop + box.clientHeight - 24) box.scrollTop = top - box.clientHeight / 2;
+  revealToken(state.weights.queries, position());
 }
+
+/** Scrolls the box alone, and never the page or the notebook around it. */
+function reveal(box, { offsetTop: top, offsetHeight: height }) {
+  if (top < box.scrollTop || top + height > box.scrollTop + box.clientHeight) box.scrollTop = top - box.clientHeight / 2;
+}
+
+const revealToken = (tokens, token) => reveal(lines.get(tokens).box, lines.get(tokens).spans[token]);
 
 function render() {
   const { weights, head } = state, { sources } = weights.layer, query = position(), parts = weights.row(head, query);
@@ -60,7 +67,7 @@ function render() {
     });
   }
   const strongest = [...totals.keys()].filter((token) => totals[token] >= 0.0005).sort((a, b) => totals[b] - totals[a]).slice(0, 8);
-  const named = (token) => [element("bdi", {}, label(weights.keys[token])), element("small", {}, ` ${token}`)];
+  const named = (token) => [element("bdi", { onclick: () => revealToken(weights.keys, token) }, label(weights.keys[token])), element("small", {}, ` ${token}`)];
   byId("strongest").replaceChildren(...strongest.flatMap((token) => bar(named(token), sources, at(token))));
   const shares = weights.shares(head, query);
   byId("share-part").hidden = sources.length < 2;
@@ -223,6 +230,8 @@ async function start() {
   const causal = DATA.architecture !== "encoder" && !DATA.target;
   buildText("sequence", DATA.sequence, causal ? DATA.prompt - 1 : 0);
   buildText("target", DATA.target, 0);
+  byId("contrast").value = Math.log10(DATA.sequence.length / 40); // a longer text spreads its weights thinner
+  state.full = 10 ** -byId("contrast").value;
   buildOverview();
   buildReplay();
   const shown = DATA.layers.filter((layer) => layer.group === groups.at(-1));
