@@ -27,7 +27,7 @@ class CpuBackend:
         caches = checkpoint.spec.caches
         self.pages, self.windows = (
             Pool(settings.kv, caches("own"), caches("source")),
-            Pool(settings.kv, caches("window")),
+            Pool(settings.kv, caches("window"), window=True),
         )
         self.reductions = CpuReductions(self.target)
         self.step_tokens = max(512, 64 * settings.threads)

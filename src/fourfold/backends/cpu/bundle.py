@@ -72,7 +72,7 @@ def precision_of(step: Step, precision: Precision) -> Precision:
 
 
 def stays_mapped(checkpoint: Checkpoint, step: Step, argument: str) -> bool:
-    weight, mapped = step.arguments[argument], getattr(checkpoint, "mapped", None)
+    weight, mapped = step.arguments[argument], checkpoint.mapped
     overruns = step.op == "lookup" and weight.shape[-1] % 16  # it reads whole vectors, and a file has no slack
     return forms(step)[argument] == "table" and mapped is not None and weight.name in mapped and not overruns
 
@@ -93,6 +93,9 @@ class Bundle:
             region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         prefer_huge_pages(region)
         index = json.loads(region[-8 - int.from_bytes(region[-8:], "little") : -8])
+        places = checkpoint.mapped.places.values() if checkpoint.mapped else ()
+        for shard in {id(place.file): place.file for place in places}.values():
+            advise(shard, "MADV_HUGEPAGE")  # which also reads a matrix from disk in large pieces
         self._plans: dict[str, str] = index["plans"]
         data = np.frombuffer(region, np.uint8)
         self.arrays: dict[str, Array] = (base.arrays if base else {}) | {

@@ -44,7 +44,7 @@ def multiply(
     height = BLOCK if outputs >= _THIN * BLOCK else _THIN
     strips = max(ceil_div(top % height + outputs, height) for *_, top in matrices)
     coming = matrices[0][0], 1, strips * len(matrices), height * width * BITS[weight.format] // 8
-    lowering.need_scratch(4 * round_up(width, BLOCK))
+    lowering.need_scratch(floats.scratch_bytes(width))
     lowering.call(
         products.multiply,
         *(jobs, order, slots.parts, lowering.constant(np.array(matrices, np.int64)), width, outputs, height, strips),

@@ -7,6 +7,7 @@ A group is as many blocks as a vector has lanes. Its weights are transposed as t
 block, and one multiplication applies all the group's scales.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from llvmlite import ir
@@ -40,6 +41,7 @@ from fourfold.backends.cpu.language import (
     fma,
     local,
     loop,
+    minimum,
     pinned,
     select,
     when,
@@ -145,15 +147,10 @@ def _transposed(at: Pointer, lanes: int) -> list[Value]:
     return words
 
 
-def _weights(dot: Nibbles, values: Pointer, scales: Pointer) -> tuple[list[Value], Value]:
+def _weights(dot: Nibbles, values: Pointer, scales: Pointer) -> tuple[Iterator[Value], Value]:
     """A group's steps, and its blocks' scales."""
     halves = (half for word in _transposed(values, dot.lanes) for half in nibbles(word.view(I8)))
-    return [doubled_e2m1(half, OFFSET) for half in halves], from_e8m0(scales.load(dot.lanes).shuffle(dot.blocks))
-
-
-def _prefetch(values: Pointer, group_bytes: int) -> None:
-    for line in range(0, group_bytes, 64):
-        (values + (AHEAD + line)).prefetch()
+    return (doubled_e2m1(half, OFFSET) for half in halves), from_e8m0(scales.load(dot.lanes).shuffle(dot.blocks))
 
 
 def multiply(strip: Strip) -> None:
@@ -164,16 +161,16 @@ def multiply(strip: Strip) -> None:
 
 def _one_token(strip: Strip, dot: Nibbles) -> None:
     lanes, group_bytes, x = dot.lanes, dot.lanes * BLOCK // 2, strip.input(0)
-    for rows in strip.streams():
+    for first in loop(strip.first, strip.stop, 2):
+        rows = first, minimum(first + 1, strip.stop - 1)
         streams = [(strip.row(row).held(), strip.row_scales(row).held(), Variable(zeros(F32, lanes))) for row in rows]
-        for _, scales, _ in streams:
-            for line in loop(0, strip.blocks, 64):
-                (scales + strip.blocks + line).prefetch()
         for number in loop(strip.blocks // lanes):
             group = _Group(x, number, lanes)
+            for line in range(0, 2 * group_bytes, 64):  # arithmetic sets the pace here, so one stream is enough
+                (strip.row(first + 1) + number * (2 * group_bytes) + (4 * AHEAD + line)).prefetch(level=2)
+            (strip.row_scales(first) + number * (2 * lanes) + AHEAD // 2).prefetch()
             for fine in either(group.fine[0].differs(0)):
                 for values, scales, total in streams:
-                    _prefetch(values + number * group_bytes, group_bytes)
                     weights, scale = _weights(dot, values + number * group_bytes, scales + number * lanes)
                     total.set(pinned(_add(dot, weights, scale, group, fine, total)))
         for row, (_, _, total) in zip(rows, streams, strict=True):
@@ -190,10 +187,12 @@ def _tokens(strip: Strip, dot: Nibbles) -> None:
             left, place = strip.blocks - number * lanes, Variable(0)
             for row in loop(first, strip.stop, run):
                 values, scales = strip.row(row) + number * group_bytes, strip.row_scales(row) + number * lanes
-                _prefetch(values, group_bytes)
+                for line in range(0, group_bytes, 64):
+                    (values + (AHEAD + line)).prefetch()
                 (scales + strip.blocks).prefetch()
                 values, scales = padded(values, left * (BLOCK // 2), group_bytes), padded(scales, left, lanes)
-                weights, scale = _weights(dot, values, scales)
+                steps, scale = _weights(dot, values, scales)
+                weights = list(steps)
                 for token in loop(strip.tokens):
                     group, total = _Group(strip.input(token), number, lanes), sums + place
                     for fine in either(group.fine[0].differs(0)):
@@ -206,7 +205,7 @@ def _tokens(strip: Strip, dot: Nibbles) -> None:
                 place += lanes
 
 
-def _add(dot: Nibbles, weights: list[Value], scale: Value, group: _Group, fine: bool, total: Value) -> Value:
+def _add(dot: Nibbles, weights: Iterable[Value], scale: Value, group: _Group, fine: bool, total: Value) -> Value:
     sums = [group.start(limb).load(dot.lanes) for limb in range(_LIMBS if fine else 2)]
     for step, vector in enumerate(weights):
         limbs = (group.step(limb, step).load(dot.lanes).view(I8) for limb in range(len(sums)))

@@ -1,16 +1,14 @@
 """What one task of a product works on: a few rows of one matrix, and the tokens that pass through them."""
 
 import mmap
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from fourfold.backends.cpu.kernels.stored.formats import BLOCK
-from fourfold.backends.cpu.language import F32, I32, Index, Pointer, Value, call, ceil_div, loop, minimum
+from fourfold.backends.cpu.language import F32, I32, Index, Pointer, Value, call, ceil_div
 
 Format = Literal["fp4", "fp8", "bfloat16", "float16", "float32"]
 BITS: dict[str, int] = {"fp4": 4, "fp8": 8, "bfloat16": 16, "float16": 16, "float32": 32}
-STREAMS = 4  # rows read at once, far apart: several streams draw more memory bandwidth than one
 AHEAD = 1024  # bytes by which a stream is prefetched
 
 
@@ -47,12 +45,6 @@ class Strip:
 
     def row_scales(self, row: Value) -> Pointer:
         return self.scales + (row // BLOCK if self.format == "fp8" else row) * self.blocks
-
-    def streams(self) -> Iterator[list[Value]]:
-        """Loop over the rows, one from each stream at a time. The last may come twice."""
-        run = ceil_div(self.stop - self.first, STREAMS)
-        for first in loop(self.first, self.first + run):
-            yield [minimum(first + run * stream, self.stop - 1) for stream in range(STREAMS)]
 
     def input(self, token: Index) -> Pointer:
         return Pointer(self.inputs[token], F32)
