@@ -6,6 +6,7 @@ learned in units of its effect: whitened features, whitened queries, and the spr
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
@@ -25,6 +26,7 @@ _FEWEST_STEPS, _WARM_UP = 10, 5
 _CLIP = 1.5  # times the usual length of a gradient
 _LOG_SECONDS = 30
 # Adam moves every number by about its rate. For a matrix, these are divided by the root of the terms in an output.
+_TUNED_STEPS, _TUNED_LOSS = 40, 0.025  # the run that the rates suit
 _RATES = {
     "memory": 0.005,
     "query_map": 0.016,
@@ -100,7 +102,8 @@ def distil(library: Library, found: Fit, deadline: Deadline) -> tuple[Weights, i
         return found.weights, 0
     student, changes = Student(teacher, found.design), Changes(teacher, found, library.recordings[0])
     optimizer = torch.optim.Adam(changes.groups, betas=(0.85, 0.98), eps=1e-12, fused=True)
-    clock, logged, steps, usual, losses = Deadline(deadline.left), 0.0, 0, None, []
+    clock, logged, steps, usual = Deadline(deadline.left), 0.0, 0, 0.0
+    losses: deque[float] = deque(maxlen=_TUNED_STEPS)
     for segments, wear in _batches(library, found.design.boundary, length, clock):
         with torch.enable_grad():
             loss = divergence(student, changes.applied(), segments)
@@ -109,16 +112,24 @@ def distil(library: Library, found: Fit, deadline: Deadline) -> tuple[Weights, i
         size = float(torch.nn.utils.clip_grad_norm_(changes.learned.values(), _CLIP * usual if usual else torch.inf))
         usual = 0.9 * usual + 0.1 * min(size, 3 * usual) if usual else size
         steps += 1
-        for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * min(steps / _WARM_UP, 1 - wear, clock.left / clock.seconds)
-        optimizer.step()
         losses.append(loss.item())
-        if clock.spent > logged + _LOG_SECONDS:
+        spent = clock.spent
+        factor = _rate(steps, min(1.0, max(wear, spent / clock.seconds)), fmean(losses))
+        for group in optimizer.param_groups:
+            group["lr"] = group["peak"] * factor
+        optimizer.step()
+        if spent > logged + _LOG_SECONDS:
+            logged = spent
             log.info("Distilling: step %s, KL %.4f, %.0f s left.", f"{steps:,}", fmean(losses), clock.left)
-            logged, losses = clock.spent, []
-        if clock.left < clock.spent / steps:
+        if spent + spent / steps > clock.seconds:
             break
     return changes.applied(), steps * _SEGMENTS * length
+
+
+def _rate(steps: int, progress: float, loss: float) -> float:
+    """Steps are smaller in a longer run, whose noise adds up, and larger while there is much left to learn."""
+    length = min(1.0, _TUNED_STEPS * progress / steps) ** 0.25
+    return min(steps / _WARM_UP, 1 - progress) * length * min(3.0, max(0.0, loss / _TUNED_LOSS) ** 0.5)
 
 
 def divergence(student: Student, weights: Weights, segments: Sequence[Segment]) -> Tensor:

@@ -34,11 +34,11 @@ class Haystack:
         return [reply.token_ids[: len(answer)] == answer for reply, answer in zip(replies, self.answers, strict=True)]
 
 
-def haystack(text: Corpus, length: int, window: int, random: Random) -> Haystack:
+def haystack(text: Corpus, length: int, window: int, random: Random, keys: int = len(_OWNERS)) -> Haystack:
     """The keys are spread evenly over all that lies beyond the window. A model's context may have room for none."""
     stack = Haystack(text.take(length), [], [], [])
     first, last = len(text.start) + 1, length - window
-    owners = random.sample(_OWNERS, min(len(_OWNERS), 1 + (last - first) // _TOKENS_PER_KEY))
+    owners = random.sample(_OWNERS, min(keys, 1 + (last - first) // _TOKENS_PER_KEY))
     for index, owner in enumerate(owners):
         asked = _QUESTION.format(owner=owner)
         question, fact = text.encode(asked), text.encode(f"{asked} {random.randrange(10_000, 100_000)}")

@@ -1,0 +1,128 @@
+"""A converted model beside its original: `python -m benchmarks.ced CONVERTED --text FILE...`.
+
+Give text that the conversion did not see. The original is the source that the conversion's report names.
+"""
+
+import argparse
+import json
+import math
+import time
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from random import Random
+
+import fourfold
+from fourfold.conversion.corpus import Corpus, passages
+from fourfold.conversion.pass_keys import GREEDY, haystack
+
+SCORED, PREFILLED, DECODED = 2048, 8000, 48
+NEAREST, FARTHEST = 2000, 4000
+FILLER = "The grass is green. The sky is blue. The sun is yellow. Here we go. There and back again. "
+
+
+def show(name, original, converted, digits=0):
+    print(
+        f"{name:58}{original:12,.{digits}f}{converted:12,.{digits}f}{converted / (original or math.nan):9.3f}x",
+        flush=True,
+    )
+
+
+def perplexity(loaders, texts, options):
+    models, every = [load(prefix_cache=False) for load in loaders], [[], []]
+    for name, text in texts.items():
+        documents = list(islice(text.once(SCORED), options.documents))
+        scores = [[score.logprobs for score in model.score(documents)] for model in models]
+        show(f"Perplexity, {name}, {len(documents)} documents", *map(_perplexity, scores), digits=2)
+        every = [before + new for before, new in zip(every, scores, strict=True)]
+    show(f"Perplexity, all, documents of {SCORED:,} tokens", *map(_perplexity, every), digits=2)
+    show("Perplexity, their last 384 tokens", *(_perplexity([each[-384:] for each in one]) for one in every), digits=2)
+
+
+def _perplexity(documents):
+    return math.exp(-sum(map(sum, documents)) / sum(map(len, documents)))
+
+
+def retrieval(loaders, texts, options):
+    models, random, corpora = [load() for load in loaders], Random(1), list(texts.values())
+    filler = Corpus(models[0].checkpoint, [FILLER])
+    for name, sources, count in (
+        ("running text", corpora, options.haystacks),
+        ("one repeated line", [filler], options.fillers),
+    ):
+        stacks = [haystack(sources[n % len(sources)], FARTHEST, NEAREST, random, options.keys) for n in range(count)]
+        found = [sum(sum(stack.found(model)) for stack in stacks) for model in models]
+        show(f"Pass keys of {sum(len(stack.answers) for stack in stacks)} in {name}", *found)
+
+
+def speed(loaders, texts, options):
+    prompt, models = (
+        next(iter(texts.values())).take(PREFILLED),
+        [*(load() for load in loaders), loaders[1](replay="window")],
+    )
+
+    def seconds(model, tokens, new):
+        began = time.perf_counter()
+        model.generate(tokens, max_tokens=new, min_tokens=new, **GREEDY)
+        return time.perf_counter() - began
+
+    for model in models:
+        seconds(model, prompt[:-600:-1], 4)
+    original, exact, window = (PREFILLED / seconds(model, prompt, 1) for model in models)
+    show(f"Prefill of {PREFILLED:,} tokens, window replay (tokens/s)", original, window)
+    show(f"Prefill of {PREFILLED:,} tokens, exact replay (tokens/s)", original, exact)
+    rounds = [
+        [seconds(model, prompt, 1 + DECODED) - seconds(model, prompt, 1) for model in models[:2]] for _ in range(5)
+    ]
+    show(
+        "Decoding at that depth (tokens/s, median of 5)",
+        *(DECODED / sorted(each)[2] for each in zip(*rounds, strict=True)),
+        1,
+    )
+
+
+def cache(loaders, texts, options):
+    """The pages that the engine holds while it decodes."""
+    prompt = next(iter(texts.values())).take(PREFILLED)
+
+    def held(load, kv):
+        model = load(kv=kv, prefix_cache=False)
+        with model.stream(prompt, max_tokens=64, min_tokens=64, **GREEDY) as stream:
+            for _ in islice(stream, 4):
+                allocated = model.engine.usage().cache_bytes
+        return allocated / PREFILLED
+
+    original = held(loaders[0], "bfloat16")
+    for kv in ("bfloat16", "fp4"):
+        show(f"Cache bytes a token, {kv} against bfloat16", original, held(partial(loaders[1], replay="window"), kv))
+
+
+PARTS = {part.__name__: part for part in (perplexity, retrieval, speed, cache)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("converted", type=Path)
+    parser.add_argument("--text", nargs="+", type=Path, required=True)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--precision")
+    parser.add_argument("--kv", help="of both models")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--documents", type=int, default=4, help="scored from each file")
+    parser.add_argument("--haystacks", type=int, default=8)
+    parser.add_argument("--fillers", type=int, default=2, help="haystacks of one repeated line")
+    parser.add_argument("--keys", type=int, default=6, help="in each haystack")
+    options = parser.parse_args()
+    sources = json.loads((options.converted / "conversion.json").read_text())["source"], options.converted
+    settings = {"precision": options.precision, "kv": options.kv, "threads": options.threads, "device": "cpu"}
+    loaders = [partial(fourfold.load, source, **settings) for source in sources]
+    checkpoint = loaders[0]().checkpoint
+    print(f"{'':58}{'original':>12}{'converted':>12}")
+    for part in options.only:
+        pieces = {path.name: passages([path.read_text(encoding="utf-8")]) for path in options.text}
+        texts = {name: Corpus(checkpoint, Random(0).sample(each, len(each))) for name, each in pieces.items()}
+        PARTS[part](loaders, texts, options)
+
+
+if __name__ == "__main__":
+    main()
