@@ -99,6 +99,17 @@ def test_a_long_prompt_joins_a_running_batch_in_small_chunks(server, models):
     assert valve.steps[:8] == [[1], *[[1, 128]] * 5, [1, 60], [1, 1]]
 
 
+def test_a_short_prompt_does_not_wait_for_long_ones(server, models):
+    with Valve(models["llama"]) as valve:
+        connections = []
+        for count, prompt in enumerate(([10] * 2000, [11] * 2000, [12] * 20), 1):
+            connections.append(server.send("completions", model="llama", prompt=prompt, max_tokens=1))
+            until(lambda count=count: valve.steps and len(models["llama"].engine.driver._watches) == count)
+        valve.allow()
+        assert all(read_all(each).startswith("HTTP/1.1 200") for each in connections)
+    assert valve.steps[:3] == [[512], [20, 492], [512]]
+
+
 def test_a_full_cache_changes_no_answer(models, llama_folder):
     small = fourfold.load(
         llama_folder, threads=1, device="cpu", cache_memory=12 * models["llama"].engine.backend.pages.page_bytes
@@ -163,6 +174,18 @@ def test_a_request_that_breaks_a_step_harms_no_other(server, models, monkeypatch
             list(chat(model="llama", messages=user("Tea"), logit_bias={"77": 100}, stream=True))
         assert good.result()["choices"][0]["token_ids"] == expected
     settle(model)
+
+
+def test_a_search_with_no_way_on_fails_alone(server, models):
+    stuck = {"type": "json_schema", "json_schema": {"schema": {"const": "aaaaaaaa"}}}
+    with Valve(models["llama"]) as valve:
+        good = server.send("completions", **LONG | {"prompt": "Tea", "max_tokens": 30})
+        valve.reach(1)
+        bad = server.send(
+            "completions", model="llama", prompt="a", beams=2, no_repeat_ngram_size=1, response_format=stuck
+        )
+        until(lambda: len(models["llama"].engine.driver._watches) == 2)
+    assert "No token can come next" in read_all(bad) and read_all(good).startswith("HTTP/1.1 200")
 
 
 def test_the_runner_outlives_a_failure_of_the_scheduler(server, models, monkeypatch):

@@ -86,6 +86,8 @@ def run_serve(given: dict[str, Any]) -> int:
             adapters[name] = base or names[0], folder
         else:
             loading["adapter"] = folder
+    if "shard" in given and os.environ.get("RANK", "0") != "0":  # which holds its share, and must not take the port
+        server.load_models(given["models"], **loading)
     with server.bind(settings, **chosen(_LISTENING, given)) as listener:
         app = server.create_app(server.load_models(given["models"], **loading), settings, adapters)
         server.serve(app, listener, given.get("drain_seconds", server.DRAIN_SECONDS))

@@ -24,6 +24,7 @@ class Speller:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
+        self._spelt: dict[int, str] = {}
 
     @cached_property
     def special(self) -> frozenset[int]:
@@ -42,7 +43,9 @@ class Speller:
         """One token as it reads in the middle of a text; a special one by its name."""
         if token in self.special:
             return self.tokenizer.backend.id_to_token(token) or ""
-        return self.after(self._word, [token])
+        if token not in self._spelt:
+            self._spelt[token] = self.after(self._word, [token])
+        return self._spelt[token]
 
     def token_bytes(self, token: int) -> bytes:
         """The same in UTF-8, which can hold part of a character."""

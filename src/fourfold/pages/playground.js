@@ -220,22 +220,25 @@ async function run() {
   showRequest(task.route, body);
   try {
     const response = await call(task.route, { method: "POST", body: JSON.stringify(body), signal: running.signal });
-    let usage, first;
+    let usage, first, cut;
     if (task.open) {
       const add = task.open(body);
       for await (const event of eventsOf(response)) {
         first ??= elapsed();
         usage = event.usage;
         event.choices.forEach(add);
+        cut ||= event.choices[0]?.finish_reason === "length";
       }
     } else {
       const result = await response.json();
       showResult(task.show(result, body));
       usage = result.usage;
+      cut = result.data?.[0].finish_reason === "length";
     }
     const { prompt_tokens: read, completion_tokens: written, prompt_tokens_details: details } = usage;
     const cached = details?.cached_tokens ? ` (${details.cached_tokens} cached)` : "";
-    const figures = [`${read} tokens in${cached}`, written && `${written} out`, first && `first after ${first}`, elapsed()];
+    const out = written && `${written} out${cut ? " (the limit)" : ""}`;
+    const figures = [`${read} tokens in${cached}`, out, first && `first after ${first}`, elapsed()];
     say("timing", figures.filter(Boolean).join(" · "));
   } catch (error) {
     if (state.running !== running) return; // another task was chosen

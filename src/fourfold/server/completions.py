@@ -35,7 +35,7 @@ class CompletionReply(Reply[bodies.Completion]):
             raise Refusal("An encoder-decoder's output does not continue its prompt. Leave echo out.", "echo")
         texts = listed(visit, body.prompt, "prompt")
         visit.limit_inputs(len(texts) * body.n, "n", "choices")
-        visit.limit_texts((texts, body.n if body.echo else 1))
+        visit.limit_texts((texts, body.n * (1 + (body.logprobs or 0)) if body.echo else 1))
         prompts = encode_prompts(self.checkpoint, texts)
         self._only_echoes = body.echo and body.max_tokens == 0  # which is how evaluation harnesses score a text
         given = self._given() | {"logprobs": body.logprobs} | ({"max_tokens": None} if self._only_echoes else {})

@@ -58,7 +58,7 @@ class Work:
 
 
 def _has_written(search: Search) -> bool:
-    return search.done or len(search.histories[0].tokens) > search.prompt_length
+    return search.done or any(len(draft.tokens) > search.prompt_length for draft in search.histories)
 
 
 WORK: ContextVar[Work] = ContextVar("work")  # whose library calls these are
@@ -127,28 +127,32 @@ class Seat(Driver):
 
     def wait(self, ready: Callable[[], object]) -> None:
         bell = threading.Event()
-        self._watches[watch := Watch(ready, bell)] = None
-        _runner().put(self)
-        bell.wait()
+        watch = Watch(ready, bell)
+        try:
+            self._watches[watch] = None
+            _runner().put(self)
+            bell.wait()
+        finally:
+            self._watches.pop(watch, None)
         watch.check()
 
     def step(self) -> bool:
-        began, due = perf_counter(), []
+        began, worked, failure = perf_counter(), False, None
         try:
             worked = self._driver.step()
-            now = perf_counter()
-            for watch, followed in self._watches.copy().items():
-                over = followed and followed[1].note(followed[0], began, now)
-                if news := watch.news():
-                    due.append(watch)
-                if over or (news and not followed):
-                    del self._watches[watch]
         except BaseException as error:  # no request's fault, such as no memory for pages. The thread must outlive it
-            worked = False
-            for watch in list(self._watches):
-                watch.failure = error
+            failure = error
+        now, due = perf_counter(), []
+        for watch, followed in self._watches.copy().items():
+            try:
+                over = followed is not None and followed[1].note(followed[0], began, now)
+                news, watch.failure = watch.news(), failure
+            except Exception as error:
+                over, news, watch.failure = True, True, error
+            if news or failure:
                 due.append(watch)
-                del self._watches[watch]
+            if over or failure or (news and not followed):
+                self._watches.pop(watch, None)
         _ring(due)
         spent = perf_counter() - began
         self.seconds += spent

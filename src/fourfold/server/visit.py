@@ -60,7 +60,7 @@ class Visit:
         if count > (most := self.settings.max_request_tokens):
             raise Refusal(
                 f"This request may read and write {count} tokens or more, and the limit is {most}. "
-                "Send fewer or shorter inputs, or lower max_tokens or n.",
+                "Send fewer or shorter inputs, or lower max_tokens, n or the number of logprobs.",
                 code="too_many_tokens",
             )
 

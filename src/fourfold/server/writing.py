@@ -80,7 +80,7 @@ class Reply(Generic[B]):
         searches = [search for group in self._groups for search in group]
         visit.work.prompt_tokens = sum(map(len, prompts))
         room = sum(search.width * (search.max_length - search.prompt_length) for search in searches)
-        visit.limit_tokens(visit.work.prompt_tokens + room)
+        visit.limit_tokens(visit.work.prompt_tokens + room * (1 + (options.logprobs or 0)))
         briefs = [search.brief for search in searches for _ in range(output_count(search))]
         self._choices = [Choice(index, brief, splitter and splitter.fork()) for index, brief in enumerate(briefs)]
         self._job, self._feed = Job(self.engine.program, visit.served.adapter, list(searches)), Feed(searches)
@@ -118,8 +118,8 @@ class Reply(Generic[B]):
         for written in news:
             choice = self._choices[written.output]
             delta = choice.take(written)
-            if delta.first:
-                work.cached_tokens = sum(group[0].cached_tokens or 0 for group in self._groups)
+            if delta.first and not delta.index % self.body.n:
+                work.cached_tokens += self._groups[delta.index // self.body.n][0].cached_tokens or 0
             work.written_tokens += len(written.tokens)
             work.longest_output = max(work.longest_output, choice.tokens)
             if delta.parts or delta.first or delta.finish or delta.logprobs or self._sends_ids:

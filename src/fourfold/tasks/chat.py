@@ -83,6 +83,9 @@ def _checked(messages: Any) -> list[dict[str, Any]]:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise InputError(f"Message {index} must have a role, as {_EXAMPLE} does, but is {describe(message)}.")
         message, content = dict(message), message.get("content")
+        for part in content if isinstance(content, list) else ():
+            if isinstance(part, Mapping) and "text" not in part and isinstance(kind := part.get("type"), str):
+                raise InputError(f"Message {index} has a part of type {kind:.40}, but only text is read. Remove it.")
         if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
             content = "".join(string(part["text"], f"The text of message {index}") for part in content)
         if content is not None or not message.get("tool_calls"):
