@@ -27,6 +27,7 @@ from fourfold.spec.deepseek import (
 )
 
 _LARGEST = 2**24
+_OWN_IN_DRAFTER = ("n_routed_experts", "num_experts_per_tok")
 
 
 def _check(holds: object, problem: str) -> None:
@@ -76,13 +77,13 @@ def deepseek_v41(config: Config, boundary: int | None = None) -> ModelSpec:
     text = Settings(config.text_config)
     require(text, num_key_value_heads=1, n_shared_experts=1, topk_method="noaux_tc", attention_bias=False)
     require(text, n_group=1, num_hash_layers=0, rope_parameters=None)
-    depth, vocabulary = text.count("num_hidden_layers"), text.count("vocab_size")
+    depth, vocabulary = text.count("num_hidden_layers", most=1024), text.count("vocab_size")
     writers, engrams = text.layers("kv_source_layer_ids"), _engrams(text)
     if boundary is None:  # a layer's Engram step comes before its cache is written, so must see every token too
         boundary = max(writers, default=0) + (max(writers, default=-1) in engrams)
     boundary %= depth  # with nothing on one side of it, the model is a plain decoder
     names = [f"encoder.layers.{i}" if i < boundary else f"decoder.layers.{i - boundary}" for i in range(depth)]
-    drafter = _drafter(text, names) if text.num_nextn_predict_layers else None
+    drafter = _drafter(text, names) if text.num_nextn_predict_layers and text.dspark_block_size != 0 else None
     layers = [
         replace(_layer(text, attention), engram=engrams.get(index), tapped=bool(drafter and name in drafter.taps))
         for index, (name, attention) in enumerate(zip(names, _attentions(text, names), strict=True))
@@ -109,6 +110,7 @@ def deepseek_v41(config: Config, boundary: int | None = None) -> ModelSpec:
 def _expert_format(config: Config) -> Any:
     if not (stated := getattr(config, "quantization_config", None)):
         return None
+    _check(isinstance(stated, dict), "quantization_config is not a table of settings")
     settings = Settings(stated)
     require(settings, quant_method="fp8", activation_scheme="dynamic", scale_fmt="ue8m0", fmt="e4m3")
     require(settings, weight_block_size=[BLOCK, BLOCK])
@@ -197,6 +199,7 @@ def _rotary(text: Settings, scaled: bool) -> Rotary:
     base = text.number("compress_rope_theta" if scaled else "rope_theta")
     frequencies = 1.0 / base ** (torch.arange(0, dim, 2).float() / dim)
     if scaled and text.rope_scaling:
+        _check(isinstance(text.rope_scaling, dict), "rope_scaling is not a table of settings")
         yarn = Settings({"beta_fast": 32, "beta_slow": 1} | text.rope_scaling)
         if (kind := yarn.rope_type or yarn.type) != "yarn":
             raise unsupported("rope_type", kind, "yarn")
@@ -213,12 +216,13 @@ def _rotary(text: Settings, scaled: bool) -> Rotary:
     return Rotary(tuple(frequencies.tolist()))
 
 
-def _layer(text: Settings, attention: SparseAttention, prefix: str = "") -> StreamLayer:
+def _layer(text: Settings, attention: SparseAttention) -> StreamLayer:
     if text.scoring_func not in get_args(Scoring):
         raise unsupported("scoring_func", text.scoring_func, "one of " + ", ".join(get_args(Scoring)))
-    experts = text.count(f"{prefix}n_routed_experts", most=2**16)
-    active = text.count(f"{prefix}num_experts_per_tok", most=experts)
-    normalized = text.norm_topk_prob is not False and active > 1
+    experts = text.count("n_routed_experts", most=2**16)
+    active = text.count("num_experts_per_tok", most=experts)
+    _check(text.norm_topk_prob in (True, False, None), "norm_topk_prob is neither true nor false")
+    normalized = text.norm_topk_prob in (True, None) and active > 1
     feed_forward = RoutedExperts(
         text.count("moe_intermediate_size", multiple=BLOCK),
         activation(text, "hidden_act"),
@@ -251,8 +255,9 @@ def _engrams(text: Settings) -> dict[int, Engram]:
 
 
 def _drafter(text: Settings, names: list[str]) -> DSpark:
-    layer, vocabulary = _layer(text, _attention(text, _rotary(text, scaled=False)), "dspark_"), text.count("vocab_size")
-    taps = text.layers("dspark_target_layer_ids")
+    counts = {name: text.count(f"dspark_{name}") for name in _OWN_IN_DRAFTER if text.values.get(f"dspark_{name}")}
+    layer = _layer(Settings(text.values | counts), _attention(text, _rotary(text, scaled=False)))
+    taps, vocabulary = text.layers("dspark_target_layer_ids"), text.count("vocab_size")
     _check(taps, "there are draft layers, but dspark_target_layer_ids is empty")
     return DSpark(
         block=text.count("dspark_block_size", most=64),

@@ -66,10 +66,11 @@ def _over(rows: Bytes) -> Tensor:
 
 def take(weights: MappedWeights, shapes: Shapes, is_leftover: Callable[[str], bool]) -> dict[str, Tensor]:
     """Every parameter that is stored, with none of its bytes read. One that is missing or misshapen is an error."""
-    wanted = {name: shape for name, shape in shapes.items() if name in weights}
-    _require(weights, [stored for name in wanted for stored in weights.layout(name)[0]])
     taken, explained = {}, set()
-    for name, shape in wanted.items():
+    for name, shape in shapes.items():
+        if name not in weights:
+            continue
+        _require(weights, weights.layout(name)[0])
         mapped, stacked = weights[name], len(shape) > 2
         tensors = [each for stored in mapped.names for each in stored_as(stored, mapped.format, shape[stacked:])]
         _require(weights, [stored for stored, _, _ in tensors])
