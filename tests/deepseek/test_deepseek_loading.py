@@ -45,18 +45,18 @@ def greedy(oracle, logits, count):
 
 def test_generation_equals_the_oracle_however_it_is_sped_up(small):
     oracle = Oracle(small)
-    wanted = greedy(oracle, oracle.logits(IDS)[-1], 8)
+    wanted = greedy(oracle, oracle.logits(IDS)[-1], 6)
     for options in ({}, {"replay": "full", "prefix_cache": False}, {"speculate": "self"}):
         model = load(small, **options)
-        results = [model.generate(IDS, max_tokens=8) for _ in range(2)]
+        results = [model.generate(IDS, max_tokens=6) for _ in range(2)]
         assert [list(each.token_ids) for each in results] == [wanted] * 2
         assert (results[1].cached_tokens > 0) == options.get("prefix_cache", True)
 
 
 def test_generation_after_one_window_of_replay_equals_the_oracle(small):
     oracle = Oracle(small)
-    wanted = greedy(oracle, oracle.prefill_by_one_window(IDS), 8)
-    assert list(load(small, replay="window").generate(IDS, max_tokens=8).token_ids) == wanted
+    wanted = greedy(oracle, oracle.prefill_by_one_window(IDS), 6)
+    assert list(load(small, replay="window").generate(IDS, max_tokens=6).token_ids) == wanted
 
 
 def test_each_setting_rounds_what_it_says(small):

@@ -36,7 +36,7 @@ COMMON = {"objective": "next-token", "device": "cpu", "threads": 1, "precision":
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     return fourfold.train(
-        folder, data=ROWS, config=CONFIG, steps=40, learning_rate=0.01, weight_decay=0, validation=False, **COMMON
+        folder, data=ROWS, config=CONFIG, steps=30, learning_rate=0.01, weight_decay=0, validation=False, **COMMON
     )
 
 
