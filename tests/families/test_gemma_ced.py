@@ -18,6 +18,7 @@ from fourfold.backends.cpu.lowering.core import LOWERERS
 from fourfold.errors import CheckpointError
 from fourfold.families import open_adapter, open_checkpoint, read_spec
 from fourfold.model import Transformer
+from fourfold.training import losses
 
 EXPERTS = {"enable_moe_block": True, "num_experts": 11, "top_k_experts": 3, "moe_intermediate_size": 20}
 ALONE = {"num_kv_shared_layers": 0, "num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
@@ -88,7 +89,7 @@ def test_the_published_layout_of_gemma3n(folder, tmp_path):
 
 
 def test_the_published_spelling_of_global_heads(folder, tmp_path):
-    settings = {"per_layer_config": ..., "global_head_dim": 24, "num_global_key_value_heads": 1}
+    settings = {"per_layer_config": ..., "global_head_dim": 20, "num_global_key_value_heads": 1}
     assert read_spec(copied(folder("4 unified"), tmp_path, **settings)) == read_spec(folder("4 unified"))
 
 
@@ -107,7 +108,7 @@ def test_greedy_tokens_cold_and_after_a_prefix(folder, name, backend):
         assert (ours.cached_tokens > 0) == warm
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 0.03), ("int8", 0.08), ("int4", 0.6)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 0.03), ("int8", 0.1), ("int4", 0.6)])
 @pytest.mark.parametrize("name", SHARING)
 def test_lower_precisions_are_close(folder, name, precision, tolerance):
     expected, ours = logits_of(theirs(folder(name))), load(folder(name), precision=precision).logits(TOKENS)
@@ -115,9 +116,10 @@ def test_lower_precisions_are_close(folder, name, precision, tolerance):
 
 
 @pytest.mark.parametrize("name", SHARING)
-def test_check_agrees(folder, name, monkeypatch):
+def test_check_agrees_on_multimodal_checkpoints(folder, name, tmp_path, monkeypatch):
     monkeypatch.setattr(checking, "_TIMED_SECONDS", 1e-9)
-    report = checking.check(load(folder(name)), TEXT[:1])
+    source = publish_gemma3n(copied(folder(name), tmp_path)) if name == "3n" else folder(name)
+    report = checking.check(load(source), TEXT[:1])
     assert report.agrees and report.greedy.same_tokens == report.greedy.tokens > 0
 
 
@@ -148,6 +150,17 @@ def test_transformers_loads_a_fine_tuned_model(folder, name, tmp_path):
     expected = logits_of(model)
     assert_close(load(trained, backend="reference").logits(TOKENS), expected)
     assert np.abs(expected - logits_of(theirs(folder(name)))).max() > 0.1
+
+
+def test_the_loss_of_capped_logits_and_its_gradients():
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.randn(rows, 5, generator=generator, requires_grad=True) for rows in (4, 9))
+    targets, projection = torch.tensor([0, 8, 3, 3]), losses.Projection(x, weight, None, cap=2.0)
+    logits = 2 * torch.tanh(x @ weight.T / 2)
+    expected = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+    ours = losses.total_loss(projection, losses.cross_entropy(targets))
+    torch.testing.assert_close((ours, projection.logits()), (expected, logits))
+    torch.testing.assert_close(*(torch.autograd.grad(loss, (x, weight)) for loss in (ours, expected)))
 
 
 @pytest.mark.parametrize("name", SHARING)

@@ -25,11 +25,11 @@ _COMMON = {
     **{"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2},
 }
 _PER_LAYER = {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 10}
-_GEMMA4 = {"global_head_dim": 24, "use_double_wide_mlp": True}
+_GEMMA4 = {"global_head_dim": 20, "use_double_wide_mlp": True}
 CONFIGS = {
     "gemma3n_text": _COMMON
     | _PER_LAYER
-    | {"intermediate_size": [76, 52, 76, 68, 36, 76], "activation_sparsity_pattern": [0.95, 0.3, 0.0, 0.0, 0.7, 0.0]}
+    | {"intermediate_size": [76, 52, 76, 68, 36, 76], "activation_sparsity_pattern": [0.8, 0.3, 0.0, 0.0, 0.7, 0.0]}
     | {"laurel_rank": 6},
     "gemma4_text": _COMMON | _PER_LAYER | _GEMMA4,
     "gemma4_unified_text": _COMMON | _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},

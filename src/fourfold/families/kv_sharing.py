@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from fourfold.families import gemma3, llama
 from fourfold.families.family import Config, Family, Names, activation, require, under, unsupported
 from fourfold.families.rotary import rotary
-from fourfold.spec import Dense, Head, Keys, Layer, ModelSpec, Norm, Norms, Source, Stack
+from fourfold.spec import Dense, Head, HeadName, Keys, Layer, ModelSpec, Norm, Norms, Source, Stack
 from fourfold.spec.gemma import CappedDense, NormedAttention, PerLayerGate, PerLayerTable, WideEmbedding
 
 TOWERS = r"(vision_tower|audio_tower|vision_embedder|embed_vision|embed_audio)\..*"
@@ -66,7 +66,7 @@ def model(config: Config, layers: Sequence[Layer], norm: Norm, streams: int = 1)
         encoder, decoder = Stack(embedding, tuple(layers[:boundary])), Stack(None, tuple(layers[boundary:]), norm)
     cap = config.final_logit_softcapping
     logits = Dense(vocabulary, tied=tied) if cap is None else CappedDense(vocabulary, tied=tied, cap=cap)
-    heads = {"tokens": Head("decoder", (logits,))}
+    heads: dict[HeadName, Head] = {"tokens": Head("decoder", (logits,))}
     return ModelSpec(vocabulary, width, config.max_position_embeddings, encoder, decoder, heads=heads)
 
 
