@@ -1,16 +1,22 @@
 """`Model.attention` and its command, beside transformers and beside what the model's own layers compute."""
 
 import json
+import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from tiny import ENCODER_DECODERS, ENCODERS, FAMILIES, TEXT, WINDOW, auto_class
+from safetensors.torch import save_file
+from tiny import ENCODER_DECODERS, ENCODERS, FAMILIES, TEXT, WINDOW, auto_class, ced_spec, randomise
 
 import fourfold
 from fourfold.batch import Batch, Span
 from fourfold.cli import main
+from fourfold.families.own import config_for
 from fourfold.model import KVCache, Transformer, ops
+from fourfold.spec import Visibility
+from fourfold.spec.latent import LatentAttention, PairedMemory
 from fourfold.tasks.attention import MOST_TOKENS, result
 
 
@@ -97,6 +103,35 @@ def test_a_window_and_a_global_cache_share_one_softmax(tiny):
         np.testing.assert_allclose(np.hstack([out.reshape(len(out), -1) for out in outputs]), expected, atol=1e-5)
         np.testing.assert_allclose(layer.weights.sum(2), 1, atol=1e-5)
         assert np.flatnonzero(parts["window"][0, 20]).tolist() == list(range(21 - WINDOW, 21))
+
+
+def test_a_converted_layer_has_a_sink_and_heads_that_read_no_global_cache(tiny, tmp_path):
+    """Again the weights on the values give what the layer hands on."""
+    spec = ced_spec(decoder_layers=1)
+    (layer,), readers = spec.decoder.layers, [1, 3]
+    near, far = layer.attention.sources
+    sources = near, replace(far, visibility=Visibility(ahead=-WINDOW))
+    attention = LatentAttention(4, sources, 0.3, layer.attention.norms, readers=tuple(readers))
+    decoder = replace(spec.decoder, layers=(replace(layer, attention=attention),))
+    model, cache = Transformer(replace(spec, decoder=decoder, memories=(PairedMemory(far.keys),))), KVCache()
+    randomise(model)
+    shutil.copytree(tiny("ced"), tmp_path, dirs_exist_ok=True)
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(config_for(model.spec)))
+
+    found = load(tmp_path).attention(TEXT[0])
+    batch = Batch([Span(found.token_ids, range(len(found.tokens)))])
+    ((_, expected),) = calls_of(lambda: model("tokens", batch, cache), "blend")
+    parts = {name: torch.tensor(part) for name, part in found.layers[2].parts().items()}
+    module, values = model.decoder.layers[0].attention, {owner: kept[0][1] for owner, kept in cache.unpaged.items()}
+    mixed = parts["window"] @ values["decoder.layers.0.attention"].transpose(0, 1).repeat_interleave(2, 0)
+    mixed += parts["sink"] * module.sink_value[:, None]
+    mixed[readers] += parts["global"][readers] @ (
+        values["memories.0"][:, 0] @ module.value_map + module.value_bias[:, None]
+    )
+    torch.testing.assert_close(mixed.transpose(0, 1).flatten(1), expected)
+    assert not parts["global"][[0, 2]].any()
+    assert np.array_equal(found.layers[2].sources[1].mask(len(found.tokens)), parts["global"][1] > 0)
 
 
 @pytest.mark.parametrize("replay", ["exact", "window", "full"])

@@ -57,7 +57,8 @@ def test_all_four_classify_at_one_size_and_the_page_shows_it(tmp_path, capsys, v
         assert result["quality"]["mean"] > 90 > found["baseline"]
     assert results["decoder"]["tokens"] == results["causal-encoder-decoder"]["tokens"]
     assert results["encoder-decoder"]["tokens"] == 2 * results["decoder"]["tokens"]  # it reads each text twice
-    assert results["encoder"]["cache_bytes"] == 0 < results["decoder"]["cache_bytes"]
+    assert results["encoder"]["cache_bytes"] == 0
+    assert results["decoder"]["cache_bytes"] == found["conditions"]["prompt_tokens"] * 2 * (64 + 64) * 4
 
     page = visit(tmp_path / "page.html")
     assert page.locator(".verdict p").text_content() == found["recommendation"]["text"]
@@ -93,6 +94,23 @@ def test_translators_read_exactly_the_same_tokens():
     assert len({result.tokens for result in found.results}) == 1
     sizes = [result.parameters for result in found.results]
     assert max(sizes) / min(sizes) < 1.02
+
+
+@pytest.mark.parametrize(
+    ("labels", "metric", "baseline"),
+    [([0.5, 2.5], "squared error", 1.0), ([["warm"], ["warm", "wet"], ["warm"], ["warm"]], "exact match", 75.0)],
+)
+def test_pairs_and_long_texts_with_other_kinds_of_label(labels, metric, baseline):
+    rows = [{"text": text, "label": labels[index % len(labels)]} for index, text in enumerate(sentences(16))]
+    options = {"max_length": 8} if metric == "exact match" else {}  # read in windows
+    rows = [row | {"text": row["text"] * 3} if options else row | {"text_pair": "the cat"} for row in rows]
+    options |= {"architectures": ["encoder", "decoder"], "seeds": 1, "tokens": 100, **SMALL}
+    found = fourfold.compare("classify", rows, validation=rows, **options)
+    assert (found.metric, found.baseline) == (metric, pytest.approx(baseline))
+    best = (max if found.higher_is_better else min)(found.results, key=lambda result: result.quality.mean)
+    assert found.recommendation.architecture == best.architecture
+    encoder, decoder = found.results
+    assert encoder.tokens - decoder.tokens == found.conditions.steps * found.conditions.batch_size  # its end token
 
 
 LABELLED = [{"text": text, "label": index % 2} for index, text in enumerate(sentences(30))]

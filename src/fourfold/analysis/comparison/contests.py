@@ -99,7 +99,7 @@ class Contest(ABC):
         """The same work for every architecture, and how many units it is."""
 
     def _replies(self, model: Model, prompts: list[Any]) -> tuple[Callable[[], object], int]:
-        length = {"min_tokens": self.reply, "max_tokens": self.reply}
+        length: dict[str, Any] = {"min_tokens": self.reply, "max_tokens": self.reply}
         return lambda: model.generate(prompts, temperature=0, **length), len(prompts)
 
 

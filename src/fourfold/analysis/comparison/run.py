@@ -20,6 +20,7 @@ from fourfold.analysis.comparison import budget
 from fourfold.analysis.comparison.contests import CONTESTS, Contest, Marks
 from fourfold.analysis.comparison.results import Comparison, Conditions, Result, Spread
 from fourfold.analysis.comparison.verdict import figure, gap, recommend, spread
+from fourfold.analysis.cost import inspect
 from fourfold.api import Model, load
 from fourfold.errors import InputError, TaskError
 from fourfold.pages import shell
@@ -97,8 +98,19 @@ def compare(
         models = {name: _loaded(entrant.runs[0], settings) for name, entrant in entrants.items()}
         first = models[names[0]]
         conditions = Conditions(
-            *(tuple(numbers), shared["width"], shared["layers"], contest.lender.spec.vocabulary, steps, batch_size),
-            *(read, len(contest.kept), len(contest.held), contest.prompt, contest.reply, first.device, first.threads),
+            seeds=tuple(numbers),
+            width=shared["width"],
+            layers=shared["layers"],
+            vocabulary=contest.lender.spec.vocabulary,
+            steps=steps,
+            batch_size=batch_size,
+            tokens=read,
+            training_rows=len(contest.kept),
+            held_out_rows=len(contest.held),
+            prompt_tokens=contest.prompt,
+            reply_tokens=contest.reply,
+            device=first.device,
+            threads=first.threads,
         )
         comparison = _judged(task, contest, entrants, models, conditions)
     if output is not None:
@@ -249,8 +261,9 @@ def _judged(
 
 
 def _cache_bytes(model: Model, contest: Contest) -> int:
-    spec, total = model.checkpoint.spec, contest.prompt + contest.reply
-    own = (contest.reply or contest.prompt) if spec.architecture == "encoder-decoder" else total
-    held: dict[Any, int] = {"own": own, "window": min(own, spec.reach.window + 1), "source": contest.prompt}
-    rows = ((tokens, keys) for role, tokens in held.items() for keys in spec.caches(role).values())
-    return sum(tokens * keys.heads * (keys.key_dim + keys.value_dim) * 4 for tokens, keys in rows)
+    has_source = model.architecture == "encoder-decoder"
+    tokens = (contest.reply or contest.prompt) if has_source else contest.prompt + contest.reply
+    cache = inspect(model.checkpoint.spec, context=tokens, precision=model.precision).cache
+    return round(
+        cache.global_bytes_per_token * tokens + cache.source_bytes_per_token * contest.prompt + cache.window_bytes
+    )
