@@ -154,7 +154,7 @@ def test_the_search_goes_up_until_copying_survives(tiny, prose, monkeypatch):
     )
     drill = library.drill(range(1, 4))
     library.add(range(1, 4), True, Deadline(1e6), LENGTH)
-    shares = iter([0.9, 0.2, 0.7, 0.9])  # the original's, then each boundary's
+    shares = iter([0.9, 0.1, 0.7, 0.9])  # the original's, then each boundary's
     monkeypatch.setattr(boundary, "_copied", lambda *_: next(shares))
     found, tries = boundary.choose(library.teacher, library.recordings, drill, range(1, 4), (32, 48), Deadline(1e6))
     assert (found.design.boundary, tries) == (2, 2)

@@ -21,7 +21,8 @@ from fourfold.storage import log
 _LOWEST, _USUAL, _HIGHEST = 0.5, 0.6, 0.8  # shares of the layers, for the first candidate
 _STRONG = 0.85  # of the best head's attention to the token to be copied
 _COPIES = 0.3  # less of that attention, or of tokens copied, and the model has no copying to keep
-_KEPT = 0.6  # of the tokens that the original copies. A fit to more text, and distillation, win back most of the rest
+_KEPT = 0.5  # of the tokens that the original copies. A fit to more text, and distillation, win back most of the rest
+_AMPLE = 20  # tokens for each channel of the model. A first fit to fewer is expected to keep less
 _CANDIDATES = 3
 
 
@@ -57,7 +58,7 @@ def choose(
     With the number of fits that were made.
     """
     original = _copied(teacher, drill, drill.final[teacher.window :])
-    tried = []
+    needed, tried = _KEPT * min(1, sum(map(len, recordings)) / (_AMPLE * teacher.spec.width)) ** 0.5, []
     for boundary in boundaries:
         found = fit(teacher, recordings, boundary, *widths)
         if len(boundaries) == 1 or original < _COPIES:
@@ -65,7 +66,7 @@ def choose(
         final = Student(teacher, found.design)(found.weights, [Segment(drill, teacher.window, len(drill))])
         tried.append((kept := _copied(teacher, drill, final) / original, found))
         log.info("With %d encoder layers, a first fit keeps %.0f%% of the copying from afar.", boundary, 100 * kept)
-        if kept >= _KEPT or not deadline.left:
+        if kept >= needed or not deadline.left:
             break
     return max(tried, key=lambda each: each[0])[1], len(tried)
 

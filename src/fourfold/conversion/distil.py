@@ -37,7 +37,7 @@ _RATES = {
     "far_bias": 0.004,
     "value_bias": 0.0012,
     "sink_value": 0.0012,
-    "query_gain": 0.002,
+    "query_gain": 0.001,
     "value_gain": 0.002,
 }
 

@@ -21,10 +21,12 @@ from fourfold.spec import Keys, Rotary
 
 _READING_SHARE = 0.6  # of the heads. The rest hardly look beyond the window, and a wider cache is worth more
 _POSITION_PAIRS = 8
-_UNATTENDED = 0.3  # the weight of a token that nothing attends to, where the mean is 1: it must not be mistaken for one
+# The weight of a token that nothing attends to, where the mean is 1: it must not be mistaken for one that matters.
+# The second is added for each feature and token, since uneven weights make little text count for even less.
+_UNATTENDED, _UNATTENDED_IF_SCARCE = 0.3, 3
 _FIRST_TOKENS = 0.01  # their share. The sink stands for them, so their entries are fitted to be like any token's
-_RIDGE = 0.1  # for each feature and token
-_HEAD_RIDGE, _POSITION_RIDGE = 1e-2, 1e-4
+_RIDGE = 0.02  # for each feature and token. More would flatten the scores, and copying needs them sharp
+_HEAD_RIDGE, _POSITION_RIDGE = 1e-3, 1e-4
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,8 @@ class _Layer:
         self.first = torch.cat([torch.arange(len(each)) == 0 for each in recordings])
         received = torch.cat([each.received[index] for each in recordings]).T
         self.mass = received.mean(1) + 1e-12
-        shares = (received / self.mass[:, None] + _UNATTENDED) * ~self.first
+        least = _UNATTENDED + _UNATTENDED_IF_SCARCE * 2 * teacher.spec.width / len(self.first)
+        shares = (received / self.mass[:, None] + least) * ~self.first
         self.shares = shares / shares.sum(1, keepdim=True)  # [heads, tokens]
         self.by_distance = self.habits.by_distance / (self.habits.by_distance.sum(1, keepdim=True) + 1e-12)
 

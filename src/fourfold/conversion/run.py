@@ -39,7 +39,7 @@ FORMAT_VERSION = 1  # of the report's file
 Text = Literal["given", "generated", "given and generated"]
 
 # Shares of the time that is left when each stage begins.
-_WRITING, _LEARNING, _SEARCHING, _RECORDING = 0.25, 0.8, 0.25, 0.5
+_WRITING, _LEARNING, _SEARCHING, _RECORDING = 0.25, 0.83, 0.25, 0.5
 _MARGIN, _MARGIN_SECONDS = 0.02, 2  # for a process to start and end in
 _PACKING_RATE, _COMPILING_SECONDS = 4e7, 8  # weights a second, to save and pack them; and new kernels
 _SEARCH_TOKENS = 12_000
@@ -100,7 +100,7 @@ def convert(
     with ExitStack() as stack:
         folder = RunFolder(path, {})
         folder.claim(stack, arguments.flag("overwrite", overwrite))
-        original = load(checkpoint.folder, device="cpu", threads=threads)
+        original = load(model, device="cpu", threads=threads)
         kind = _complete(sources, original, total.share(_WRITING), random)
         fitted, held_out = corpus.divide(checkpoint, sources, random)
         with torch_threads(threads), torch.no_grad():
