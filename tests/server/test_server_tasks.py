@@ -60,6 +60,7 @@ def test_translate_summarize_and_score(server, models):
     reply = server.post("summarize", model="t5", input=TEXT[0], **options)
     expected = models["t5"].summarize(TEXT[0], **options)
     assert (field(reply, "text"), reply["usage"]["completion_tokens"]) == ([expected.text], len(expected.token_ids))
+    assert server.post("summarize", model="t5", input=" ")["data"][0]["text"] == ""
     reply = server.post("score", model="llama", input=TEXT[:2], given="Tea")
     assert field(reply, "logprobs") == [each.logprobs for each in model.score(TEXT[:2], "Tea")]
 

@@ -110,6 +110,8 @@ class Seat(Driver):
         _runner().put(self)
 
     def run(self, job: Job) -> None:
+        if not job.requests:
+            return
         work, bell = WORK.get(None) or Work(), threading.Event()
         work.prompt_tokens += sum(len(each.source or each.histories[0].tokens) for each in job.requests)
         watch = Watch(lambda: job.cancelled or job.ended(), bell)
