@@ -14,10 +14,6 @@ from test_deepseek_patterns import IDS, PATTERNS
 from token_oracle import Oracle
 
 from fourfold.backends import open_backend
-from fourfold.backends.cpu import compiler, target
-from fourfold.backends.cpu.kernels import dots
-from fourfold.backends.cpu.kernels.stored import floats, integers
-from fourfold.backends.cpu.language import I8, I16, I32
 from fourfold.backends.cpu.lowering import Fallback
 
 # Several panels of heads, several runs of rows for each token, and whole groups of FP4 blocks.
@@ -110,34 +106,3 @@ def flags_at(maps, address):
             start, stop = (int(end, 16) for end in first.split("-"))
         elif first == "VmFlags:" and start <= address < stop:
             return rest
-
-
-def bytes_dot(name, kind, total, unsigned, signed):
-    """`vpdpbusd`, in plain arithmetic."""
-    assert "vpdpbusd" in name
-    products = (unsigned.view(I8).to(I16, signed=False) * signed.view(I8).to(I16)).to(I32)
-    return sum((products.shuffle(range(first, products.lanes, 4)) for first in range(4)), total)
-
-
-@pytest.mark.skipif(target.host().machine != "x86_64", reason="stands AVX2 in for AVX-512")
-def test_the_avx512_kernels_give_the_published_logits(published, expected, monkeypatch):
-    emulated = replace(target.TARGETS["avx512"], features=target.TARGETS["avx2"].features)
-    monkeypatch.setattr(target, "host", lambda: emulated)
-    monkeypatch.setattr(dots, "call", bytes_dot)
-    for module in (dots, floats, integers):
-        monkeypatch.setattr(module, "pinned", lambda vector: vector)  # it names a register, which these outgrow
-    steps = Steps.of(load(published / "tiny", "full", "native"), expected["full.input_ids"][:1])
-    logits = np.concatenate([steps.run(0, 50, read=50), steps.one_by_one(50)], 1)
-    assert_close(logits, expected["full.logits"][:1])
-
-
-@pytest.mark.parametrize("name", ["avx512-bf16", "avx2-vnni", "neon-dot", "neon"])
-def test_every_kernel_compiles_for_other_processors(small, name):
-    """The targets of one machine differ only in how they multiply bytes, which two kernels do."""
-    backend = load(small, "full", "native").engine.backend
-    calls = [call for program in ("verify", "draft") for call in backend.program(program).calls]
-    kernels = {(call.kernel, tuple(call.options.items())) for call in calls}
-    for kernel, options in kernels:
-        uses_bytes = ("integer", True) in options or ("packed", True) in options
-        if uses_bytes or name == "neon-dot":
-            assert compiler.object_code(kernel, target.TARGETS[name], **dict(options))

@@ -142,13 +142,7 @@ def open_bundle(
         with torch_threads(min(threads, machine.cores())):
             write_bundle(file, checkpoint, precision, target, adapter)
 
-    code = storage.code_digest("spec", "model", *(f"backends/{name}" for name in _PACKING_SOURCES))
+    # Whole packages, and not a list of the files that matter, from which one could be left out.
+    code = storage.code_digest("spec", "batch.py", "model", "backends", "backends/calibration.txt")
     key = storage.digest(checkpoint.fingerprint, adapter and adapter[0].fingerprint, precision, target, code)
     return Bundle(storage.cached("weights", key, write), checkpoint, precision, adapter[1] if adapter else None)
-
-
-_PACKING_SOURCES = (
-    *("calibration.py", "calibration.txt", "capture.py", "plan.py"),
-    *("cpu/bundle.py", "cpu/bundling.py", "cpu/packing.py", "cpu/rounding.py"),
-    *("cpu/kernels/dots.py", "cpu/kernels/inputs.py", "cpu/kernels/matmul.py"),
-)
