@@ -56,8 +56,8 @@ def fill(store: Any, caches: dict[str, Any], pages: int) -> None:
 
     random, parts = np.random.default_rng(0), []
     for keys in caches.values():
-        rows = torch.from_numpy(random.standard_normal((8192, keys.key_dim), np.float32))
-        rows = (FORMATS[keys.format].encode(rows) if keys.format else rows.view(torch.uint8)).numpy()
+        x = torch.from_numpy(random.standard_normal((8192, keys.key_dim), np.float32))
+        rows = (FORMATS[keys.format].encode(x) if keys.format else x.view(torch.uint8)).numpy()
         parts.append(rows[random.integers(len(rows), size=(pages, PAGE_TOKENS // keys.ratio))].reshape(pages, -1))
     store.reserve(pages)
     store.write(range(pages), np.hstack(parts))

@@ -50,7 +50,7 @@ _SHIFTED_ORDER = [4 * lane + byte for byte in (1, 3, 0, 2) for lane in range(8)]
 _HALF_WAY = 2.0**60  # shifted weights are too small by its square, which no one factor could make up safely
 
 
-def shifts(stored: Format, target: Target) -> bool:
+def shifts(stored: str, target: Target) -> bool:
     """Whether FP8 is decoded by moving its bits into a float32, which on Zen 3 is 1.7 times as fast as through float16.
 
     The newer targets include processors that stall on the subnormal numbers that this now and then makes.
