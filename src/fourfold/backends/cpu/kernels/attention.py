@@ -7,7 +7,7 @@ its blocks or several do. The query heads that share a KV head are rows of one t
 
 import math
 
-from fourfold.backends.cpu.kernels.blocks import BLOCK_PAGES, KEY_BLOCK, Block, expanded_bytes, fetchers
+from fourfold.backends.cpu.kernels.blocks import BLOCK_PAGES, KEY_BLOCK, Block, Coming, Fetcher, expanded_bytes
 from fourfold.backends.cpu.kernels.codes import Packed, cache_dot
 from fourfold.backends.cpu.kernels.dots import TILE_ROWS, Int16
 from fourfold.backends.cpu.kernels.functions import LOG2_E
@@ -20,7 +20,6 @@ from fourfold.backends.cpu.language import (
     I8,
     Pointer,
     Value,
-    Variable,
     ceil_div,
     current,
     either,
@@ -38,9 +37,8 @@ from fourfold.spec.packing import CHANNELS
 
 UNLIMITED = 1 << 30  # a distance
 SPLIT_CAPACITY = 2048  # blocks of keys, times their tokens, that may be shared out at once
-_SPLIT_ROWS = 16  # the most tokens that a group may have for its keys to be shared out among threads
+_SPLIT_ROWS = 8  # the most tokens, for each thread, whose keys are shared out
 _SPLIT_GROUPS = 4  # the most groups, for each thread: more keep all the threads busy as they are
-_LIGHT_JOIN = 4096  # values
 _MANY_ROWS = 20  # from here on, a packed block is decoded once for all tiles, which have five or six rows
 
 
@@ -49,10 +47,14 @@ def scratch_bytes(layout: HeadLayout, rows: int) -> int:
 
 
 def _piece_count(thread: Thread, groups: Table, most: Table, behind: Value) -> Value:
-    """With few queries and many keys in sight, each task does one block of a group's, and `join` merges them."""
+    """With few queries and many keys in sight, each block has a softmax of its own, and `join` merges them."""
     count, keys, rows = groups.count // Group.WORDS, most[0], most[1]
     blocks = minimum(ceil_div(keys, KEY_BLOCK), ceil_div(behind + rows - 1, KEY_BLOCK) + 1)
-    few = (thread.threads > 1) & (count <= _SPLIT_GROUPS * thread.threads) & (rows <= _SPLIT_ROWS)
+    few = (
+        (thread.threads > 1)
+        & (count <= _SPLIT_GROUPS * thread.threads)
+        & (count * rows <= _SPLIT_ROWS * thread.threads)
+    )
     return select(few & (behind >= KEY_BLOCK) & (count * blocks * rows <= SPLIT_CAPACITY), maximum(blocks, 1), 1)
 
 
@@ -80,26 +82,25 @@ def attend(
     by_distance: ByDistance,
 ) -> None:
     dot, piece_count = cache_dot(layout, current.target), _piece_count(thread, groups, most, behind)
-    prepared = Variable(-1)  # whose queries the scratch memory holds
-    for index in thread.share(groups.count // Group.WORDS * heads * piece_count):
-        whole, piece, is_split = index // piece_count, index % piece_count, piece_count > 1
+    shares, is_split = minimum(piece_count, 2 * thread.threads), piece_count > 1  # of each group's and head's pieces
+    for index in thread.share(groups.count // Group.WORDS * heads * shares):
+        whole, share = index // shares, index % shares
         group, number = Group(groups, whole // heads), whole % heads
-        rows = group.rows * sharing
+        rows, own = group.rows * sharing, thread.scratch + expanded_bytes(layout)
         head = Head(thread, layout, pool, offset, page_bytes, number, group, passing_pages)
-        own = thread.scratch + expanded_bytes(layout)
-        shared = pieces + index * most[1] * sharing * State.row_bytes(layout)
-        state = State(Pointer(select(is_split, shared.address, own.address), I8), layout)
-        queries = own + rows * State.row_bytes(layout)
+        queries, state = own + rows * State.row_bytes(layout), State(own, layout)
         task = Task(dot, layout, group, head, sharing, (behind, ahead), by_distance, table, queries, state)
-        state.clear(rows)
-        for token in loop(select(prepared.equals(whole), 0, group.rows)):
+        for token in loop(group.rows):
             for member in loop(sharing):
                 source = q[group.row + token] + (number * sharing + member) * layout.key_dim
                 _prepare_query(task, token * sharing + member, source, scale)
-        prepared.set(whole)
         first, stop = task.first_key(value(0)) // KEY_BLOCK, ceil_div(task.stop_key(rows - 1), KEY_BLOCK)
-        for block in loop(first + piece, select(is_split, minimum(first + piece + 1, stop), stop)):
-            _attend_block(task, rows, block, select(block + 1 < stop, block + 1, first), thread.scratch)
+        for piece in loop(piece_count * share // shares, piece_count * (share + 1) // shares):
+            shared = pieces + (whole * piece_count + piece) * most[1] * sharing * State.row_bytes(layout)
+            task.state = State(Pointer(select(is_split, shared.address, own.address), I8), layout)
+            task.state.clear(rows)
+            for block in loop(first + piece, select(is_split, minimum(first + piece + 1, stop), stop)):
+                _attend_block(task, rows, block, select(block + 1 < stop, block + 1, first), thread.scratch)
         with when(piece_count.equals(1)):
             for token in loop(group.rows):
                 for member in loop(sharing):
@@ -109,10 +110,18 @@ def attend(
 
 def _attend_block(task: Task, rows: Value, number: Value, following: Value, room: Pointer) -> None:
     """`following` is the block that comes next: this head's, or else the first of the next head."""
-    dot, tiles, block = task.dot, Tiles(rows), Block(task.head, number, *task.pages(number, value(0), rows))
-    first, stop = (following * BLOCK_PAGES + page for page in task.pages(following, value(0), rows))
-    shift = select(following > number, 0, task.layout.bytes * SHELF)
-    coming = fetchers(task.head, shift, first, stop, maximum(block.stop - block.first, 0) * tiles.count)
+    dot, layout, head = task.dot, task.layout, task.head
+    tiles, block = Tiles(rows), Block(head, number, *task.pages(number, value(0), rows))
+    this = Coming(number * BLOCK_PAGES + block.first, maximum(block.stop - block.first, 0), value(0))
+    first, stop = task.pages(following, value(0), rows)
+    shift = select(following > number, 0, layout.bytes * SHELF)
+    later = Coming(following * BLOCK_PAGES + first, maximum(stop - first, 0), shift)
+    # One tile fetches its own values while it scores. Several have time to fetch a whole block ahead.
+    soon, work = (
+        Coming(*(select(tiles.count > 1, *pair) for pair in zip(later, this, strict=True))),
+        this.count * tiles.count,
+    )
+    coming = Fetcher(head.values, layout.value_bytes, soon, work), Fetcher(head.keys, layout.key_bytes, later, work)
     for many in either(rows >= _MANY_ROWS) if isinstance(dot, Packed) else [False]:
         reading, heights = dot, range(1, TILE_ROWS + 1)
         if many and isinstance(dot, Packed):
@@ -165,16 +174,19 @@ def join(
     layout: HeadLayout,
 ) -> None:
     """Merge the blocks that `attend` shared out, exactly as it would have. Otherwise there is nothing to do."""
-    piece_count, state, only = _piece_count(thread, groups, most, behind), State(thread.scratch, layout), value(0)
-    tasks = select(piece_count > 1, groups.count // Group.WORDS * heads * sharing, 0)
-    for task in thread.share(tasks, tasks * piece_count * most[1] * layout.channels < _LIGHT_JOIN):
-        whole, group = task // sharing, Group(groups, task // (heads * sharing))
-        for token in loop(group.rows):
-            state.clear(value(1))
-            row = token * sharing + task % sharing
-            for index in loop(whole * piece_count, (whole + 1) * piece_count):
-                piece = State(pieces + index * most[1] * sharing * State.row_bytes(layout), layout)
-                old, new = state.admit(only, *piece.totals(row))
+    piece_count, state = _piece_count(thread, groups, most, behind), State(thread.scratch, layout)
+    wholes = groups.count // Group.WORDS * heads
+    shares = minimum(ceil_div(thread.threads, maximum(wholes, 1)), most[1] * sharing)  # of each one's rows
+    for task in thread.share(select(piece_count > 1, wholes * shares, 0)):
+        whole, group = task // shares, Group(groups, task // shares // heads)
+        first, stop = (group.rows * sharing * (task % shares + end) // shares for end in (0, 1))
+        state.clear(stop - first)
+        for index in loop(whole * piece_count, (whole + 1) * piece_count):
+            piece = State(pieces + index * most[1] * sharing * State.row_bytes(layout), layout)
+            for row in loop(first, stop):
+                old, new = state.admit(row - first, *piece.totals(row))
                 for channel in loop(0, layout.channels, CHANNELS):
-                    state.add(only, channel, (piece.values(row) + channel).load(CHANNELS), old, new)
-            _finish(state, layout, only, task % (heads * sharing), heads * sharing, partial, out[group.row + token])
+                    state.add(row - first, channel, (piece.values(row) + channel).load(CHANNELS), old, new)
+        for row in loop(first, stop):
+            head = whole % heads * sharing + row % sharing
+            _finish(state, layout, row - first, head, heads * sharing, partial, out[group.row + row // sharing])

@@ -1,5 +1,8 @@
 """One block of a head's keys and values, made ready for all the tiles that read it, while they fetch the next."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 from fourfold.backends.cpu.kernels.codes import CODES, Packed
 from fourfold.backends.cpu.kernels.functions import widen_bfloat16
 from fourfold.backends.cpu.kernels.packed import base_words, key_units
@@ -29,7 +32,7 @@ from fourfold.batch import PAGE_TOKENS
 KEY_BLOCK = 256
 BLOCK_PAGES = KEY_BLOCK // PAGE_TOKENS
 LINE = 4 * PAGE_TOKENS
-_STREAMS, _RUN_BYTES, _WHOLE = 4, 256, 1 << 12
+_STREAMS, _RUN_BYTES, _WHOLE = 4, 4 * LINE, 1 << 12
 
 
 def expanded_bytes(layout: HeadLayout) -> int:
@@ -45,6 +48,7 @@ class Block:
         layout = self.layout
         self._keys, self._values = local(I64, BLOCK_PAGES + 1), local(I64, BLOCK_PAGES)
         self._key_units, self._value_units = local(F32, KEY_BLOCK + PAGE_TOKENS), local(F32, KEY_BLOCK)
+        self._has_value_units = Variable(0)
         bases = local(I32, (layout.key_steps + 1) * PAGE_TOKENS)
         base_units = key_units(layout, bases.view(I8))
         if layout.predicted:
@@ -54,8 +58,6 @@ class Block:
             self._keys[page], self._values[page] = keys.address, values.address
             if layout.unit_bytes:
                 self.key_units(page).store(self._units(key_units(layout, keys)))
-                units = self._units(values + (layout.value_bytes - PAGE_TOKENS * layout.unit_bytes))
-                self.value_units(page).store(minimum(maximum(units, 0.0), 1e30))  # unwritten slots may hold anything
             if layout.predicted:
                 words = base_words(layout, keys)
                 for step in range(layout.key_steps):
@@ -69,6 +71,14 @@ class Block:
         if self.layout.packing:
             return widen_bfloat16(at.view(I16).load(PAGE_TOKENS)) * (1 / CODES[self.layout.kv].gain)
         return at.view(F32).load(PAGE_TOKENS)
+
+    def read_value_units(self) -> None:
+        """As late as can be, since the values may still be on their way."""
+        layout = self.layout
+        for page in loop(self.first, select(self._has_value_units > 0, 0, self.stop)) if layout.unit_bytes else ():
+            units = self._units(self.values(page) + (layout.value_bytes - PAGE_TOKENS * layout.unit_bytes))
+            self.value_units(page).store(minimum(maximum(units, 0.0), 1e30))  # unwritten slots may hold anything
+        self._has_value_units.set(1)
 
     def keys(self, page: Index) -> Pointer:
         return Pointer(self._keys[page], I8)
@@ -86,20 +96,28 @@ class Block:
         """Decode the block once, for many tiles. From now on its pages are those that `dot.plain` reads."""
         layout, free = self.layout, Variable(room.address)
 
-        def move(addresses: Pointer, page: Value, steps: int, line: int) -> None:
+        def move(addresses: Pointer, page: Value, lines: int) -> None:
             source, target = Pointer(addresses[page], I8), Pointer(free.get(), I8)
-            for step in loop(steps):
-                for column in loop(0, line, LINE):
-                    for at in (column + later for later in range(0, LINE, 4 * dot.lanes)):
-                        for part, weights in enumerate(dot.expanded(source + step * line + at)):
-                            (target + (step * dot.parts + part) * line + at).store(weights)
+            for line in loop(0, lines * LINE, LINE):
+                for column in range(0, LINE, 4 * dot.lanes):
+                    for part, weights in enumerate(dot.expanded(source + line + column)):
+                        (target + line * dot.parts + (part * LINE + column)).store(weights)
             addresses[page] = target.address
-            free.set(free + steps * dot.parts * line)
+            free.set(free + lines * dot.parts * LINE)
 
+        self.read_value_units()
         for page in loop(self.first, self.stop + int(layout.predicted)):
-            move(self._keys, select(page < self.stop, page, BLOCK_PAGES), layout.key_steps, LINE)
+            move(self._keys, select(page < self.stop, page, BLOCK_PAGES), layout.key_steps)
         for page in loop(self.first, self.stop):
-            move(self._values, page, PAGE_TOKENS // dot.depth, 4 * layout.channels)
+            move(self._values, page, layout.channels // dot.depth)
+
+
+class Coming(NamedTuple):
+    """A run of a head's pages, or what lies `shift` bytes after each of them."""
+
+    first: Value
+    count: Value
+    shift: Value
 
 
 class Fetcher:
@@ -108,9 +126,12 @@ class Fetcher:
     They are dealt to several streams, which memory serves faster than one.
     """
 
-    def __init__(self, addresses: Pointer, pages: Value, size: int, work: Value) -> None:
+    def __init__(self, part: Callable[[Value], Pointer], size: int, coming: Coming, work: Value) -> None:
         """`work` is how many pages will be multiplied meanwhile."""
-        self._addresses, self._size, self._runs = addresses, size, ceil_div(size, _RUN_BYTES)
+        self._addresses, self._size, self._runs = local(I64, BLOCK_PAGES), size, max(1, round(size / _RUN_BYTES))
+        for page in loop(coming.count):
+            self._addresses[page] = part(coming.first + page).address + coming.shift
+        pages = coming.count
         self._last, self._stream_runs = pages * self._runs - 1, ceil_div(pages * self._runs, _STREAMS)
         self._cost = select(pages > 0, maximum(1, work * _WHOLE // maximum(self._stream_runs * _STREAMS, 1)), 1 << 60)
         self._turn, self._credit = Variable(0), Variable(0)
@@ -123,15 +144,6 @@ class Fetcher:
             stride, page = ceil_div(self._size, self._runs), run // self._runs
             at = Pointer(self._addresses[page.to(I64)], I8) + ((run - page * self._runs) * stride).to(I64)
             for line in range(0, stride, LINE):
-                (at + line).prefetch(level=2)
+                (at + line).prefetch()
             self._credit.set(self._credit - self._cost)
             self._turn += 1
-
-
-def fetchers(head: Head, shift: Value, first: Value, stop: Value, work: Value) -> tuple[Fetcher, Fetcher]:
-    """For the keys and the values of a range of the head's pages, or of those that lie `shift` bytes further on."""
-    keys, values = local(I64, BLOCK_PAGES), local(I64, BLOCK_PAGES)
-    for page in loop(first, stop):
-        keys[page - first], values[page - first] = head.keys(page).address + shift, head.values(page).address + shift
-    pages = maximum(stop - first, 0)
-    return Fetcher(keys, pages, head.layout.key_bytes, work), Fetcher(values, pages, head.layout.value_bytes, work)

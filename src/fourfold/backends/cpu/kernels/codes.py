@@ -1,7 +1,7 @@
 """The codes of packed caches, and the products that read them without writing them out.
 
 Every code stands for a whole number that fits 16 bits. A word's codes lie so that shifts of its two halves give them
-in pairs: code i is at bit `16 * (i % 2) + bits * (i // 2)`.
+in pairs: see `Code.place`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -41,7 +41,8 @@ class Code:
     largest = 127
 
     def place(self, index: Index) -> Index:
-        return 16 * (index % 2) + self.bits * (index // 2)
+        """The first bit of a word's code with that number."""
+        return 16 * (index % 2) + 8 * (index // 2 % 2) + 4 * (index // 4)
 
     def round(self, x: Value) -> Value:
         return (minimum(maximum(x, -127.0), 127.0) + ROUNDER) - ROUNDER
@@ -73,11 +74,8 @@ class _Fp4(Code):
         return doubled_e2m1(codes).to(F32) * 0.5
 
     def pairs(self, octets: Value) -> Iterator[Value]:
-        low, high = (doubled_e2m1(half).view(I16) for half in nibbles(octets))
-        yield low << 8
-        yield high << 8
-        yield low & -256
-        yield high & -256
+        for half in nibbles(octets):
+            yield from super().pairs(doubled_e2m1(half))
 
 
 class _Fp8(Code):
@@ -134,11 +132,13 @@ class Packed(Dot):
             yield from [words] if self.integer else (half.shift_signed(16).to(F32) for half in (words << 16, words))
 
     def step(self, sums: Sequence[Sequence[Variable]], rows: Sequence[Pointer], columns: Sequence[Pointer]) -> None:
-        for column, at in enumerate(columns):
-            for part, weights in enumerate(self.expanded(at)):
+        together = 1 if len(rows) > 4 and self.target.vectors == 2 else 2  # columns: as many as the registers allow
+        for first in range(0, len(columns), together):
+            for part, weights in enumerate(zip(*map(self.expanded, columns[first : first + together]), strict=True)):
                 for row, totals in zip(rows, sums, strict=True):
-                    product = self.plain.accumulate(totals[column], self.plain.inputs(row + 4 * part), weights)
-                    totals[column].set(pinned(product))
+                    inputs = self.plain.inputs(row + 4 * part)
+                    for total, each in zip(totals[first:], weights, strict=False):
+                        total.set(pinned(self.plain.accumulate(total, inputs, each)))
 
 
 def plain_dot(target: Target) -> Dot:

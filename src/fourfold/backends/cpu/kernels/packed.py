@@ -166,8 +166,9 @@ def _subtract_prediction(
 def _write_value(layout: HeadLayout, values: Pointer, slot: Value, x: Pointer) -> None:
     code, unit = CODES[layout.kv], _unit(x, layout.channels, layout.kv)
     (values + (layout.value_bytes - 2 * PAGE_TOKENS)).view(I16)[slot], inverse = unit.view(I32) >> 16, 1.0 / unit
-    words, place = values.view(I32) + slot // layout.depth * layout.channels, value(code.place(slot % layout.depth))
+    words, place = values.view(I32) + slot // layout.depth * CHANNELS, value(code.place(slot % layout.depth))
     others = ~(value((1 << code.bits) - 1) << place).to(I32)
     for channel in loop(0, layout.channels, CHANNELS):
         codes = code.encode((x + channel).load(CHANNELS) * inverse) << place.to(I32)
-        (words + channel).store((words + channel).load(CHANNELS) & others | codes)
+        run = words + channel * (PAGE_TOKENS // layout.depth)
+        run.store(run.load(CHANNELS) & others | codes)

@@ -125,12 +125,13 @@ def store(
             keys = head.keys(page).view(I32) + slot
             for step in range(layout.key_steps):
                 (keys + step * PAGE_TOKENS).store((words + step).load(1))
-            values = head.values(page).view(I32) + slot // layout.depth * layout.channels
+            values = head.values(page).view(I32) + slot // layout.depth * CHANNELS
             for channel, mask in vectors(layout.value_dim, CHANNELS):
                 bits = _encode(layout, (val + channel).load(CHANNELS, mask), value_unit)
+                run = values + channel * (PAGE_TOKENS // layout.depth)
                 if layout.depth == 2:
-                    bits = select((slot % 2).equals(0), bits, (values + channel).load(CHANNELS) & 0xFFFF | bits << 16)
-                (values + channel).store(bits)
+                    bits = select((slot % 2).equals(0), bits, run.load(CHANNELS) & 0xFFFF | bits << 16)
+                run.store(bits)
 
 
 def _encode(layout: HeadLayout, x: Value, unit: Value) -> Value:

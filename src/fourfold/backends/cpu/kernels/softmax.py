@@ -124,7 +124,10 @@ class Tile:
         self, task: Task, dot: Dot, block: Block, fetchers: tuple[Fetcher, Fetcher], row: Value, height: Value
     ) -> None:
         self.task, self.dot, self.layout, self.block, self.row, self.height = task, dot, task.layout, block, row, height
-        (self.first, self.stop), (self.next_keys, self.next_values) = task.pages(block.number, row, height), fetchers
+        (self.first, self.stop), (self.coming_values, self.coming_keys) = (
+            task.pages(block.number, row, height),
+            fetchers,
+        )
         self.origin = block.number * KEY_BLOCK + self.first * PAGE_TOKENS  # the key that the first score is for
         self.scores, self.weights = (Matrix(local(F32, TILE_ROWS * _STRIDE).address, value(_STRIDE)) for _ in "ab")
         # For each row: the factors for its values so far and for this block's, and the unit of its integer weights.
@@ -147,19 +150,19 @@ class Tile:
             return 8 if rows == 1 and target.lanes < PAGE_TOKENS else target.vectors
         return 8 if rows == 1 else 4 if rows <= (2 if self.dot.integer else 3) else 2
 
-    def _unroll(self, steps: int) -> int:
-        return math.gcd(steps, min(4, 8 // self.dot.depth))
+    def _unroll(self, rows: int, steps: int) -> int:
+        return math.gcd(steps, min(4, (16 if rows <= 3 else 8) // self.dot.depth))
 
     def _score(self, rows: int) -> None:
         task, dot, layout, block = self.task, self.dot, self.layout, self.block
         columns = [divmod(index * dot.lanes, PAGE_TOKENS) for index in range(self._vectors(rows))]
         page_count, query, steps = columns[-1][0] + 1, task.query(self.row), layout.key_channels // dot.depth
-        unroll, past_the_end = self._unroll(steps), BLOCK_PAGES if layout.predicted else self.first
+        unroll, past_the_end = self._unroll(rows, steps), BLOCK_PAGES if layout.predicted else self.first
         for page in loop(self.first, self.stop + int(layout.predicted), page_count):
             pages = [select(page + index < self.stop, page + index, past_the_end) for index in range(page_count)]
             keys, totals = [block.keys(each) for each in pages], dot.sums(rows, len(columns))
             for begin in loop(0, steps, unroll):
-                self.next_keys.after(page_count * unroll / steps)
+                self.coming_values.after(page_count * unroll / steps)
                 lines, inputs = [at + begin * LINE for at in keys], query + begin * (4 * dot.parts)
                 for step in range(unroll):
                     queries = [inputs + (index * query_bytes(layout) + 4 * dot.parts * step) for index in range(rows)]
@@ -177,6 +180,7 @@ class Tile:
         """Each pass covers every row before the next begins, so that one row's reductions overlap another's."""
         task, dot, count = self.task, self.dot, (self.stop - self.first) * PAGE_TOKENS
         peaks = local(F32, TILE_ROWS)
+        self.block.read_value_units()
         for index in loop(self.height):
             if self.layout.predicted:
                 self._add_predictions(self.scores[index], count)
@@ -250,19 +254,27 @@ class Tile:
 
     def _weigh(self, rows: int) -> None:
         task, dot, layout = self.task, self.dot, self.layout
-        count = max(n for n in range(1, self._vectors(rows) + 1) if layout.channels % (n * dot.lanes) == 0)
-        steps, line = PAGE_TOKENS // dot.depth, 4 * layout.channels
-        passes, run, unroll = layout.channels // (count * dot.lanes), 4 * count * dot.lanes, self._unroll(steps)
+        widths = range(CHANNELS, self._vectors(rows) * dot.lanes + 1, CHANNELS)
+        count = max(width for width in widths if layout.channels % width == 0) // dot.lanes
+        steps = PAGE_TOKENS // dot.depth
+        columns = [divmod(index * dot.lanes, CHANNELS) for index in range(count)]
+        passes, run, unroll = (
+            layout.channels // (count * dot.lanes),
+            4 * count * dot.lanes * steps,
+            self._unroll(rows, steps),
+        )
         for number in loop(passes):
             totals = dot.sums(rows, count)
             for page in loop(self.first, self.stop):
                 values = self.block.values(page) + number * run
                 weights = self.weights[0].view(I8) + (page - self.first) * (steps * 4 * dot.parts)
                 for begin in loop(0, steps, unroll):
-                    self.next_values.after(unroll / steps / passes)
+                    self.coming_keys.after(unroll / steps / passes)
                     for step in (begin + later for later in range(unroll)):
                         inputs = [weights + step * (4 * dot.parts) + 4 * _STRIDE * index for index in range(rows)]
-                        dot.step(totals, inputs, [values + step * line + 4 * dot.lanes * n for n in range(count)])
+                        dot.step(
+                            totals, inputs, [values + (step + later * steps) * LINE + 4 * at for later, at in columns]
+                        )
             for index, sums in enumerate(totals):
                 old, new = self.factors[index][0], self.factors[index][1]
                 for vector, total in enumerate(sums):
