@@ -9,11 +9,12 @@ import torch
 
 from fourfold.backends.calibration import describe
 from fourfold.backends.cpu import compiler, packing, target
-from fourfold.backends.cpu.kernels import attention, inputs, matmul, pages, rowwise
+from fourfold.backends.cpu.kernels import attention, inputs, matmul, packed, pages, rowwise
 from fourfold.backends.cpu.kernels.dots import Int4, Int8
 from fourfold.backends.cpu.kernels.functions import ACTIVATIONS, exp2
 from fourfold.backends.cpu.kernels.step import STEP_WORDS
 from fourfold.backends.cpu.language import F32, loop
+from fourfold.backends.cpu.layout import HeadLayout
 from fourfold.backends.cpu.memory import allocate
 from fourfold.backends.cpu.reductions import CpuReductions
 from fourfold.backends.cpu.rounding import Rounder
@@ -64,7 +65,7 @@ def run_kernel(cpu, kernel, rows, *arguments, **options):
     step, table = np.zeros(STEP_WORDS, np.int64), np.array([rows], np.int32)
     words = [each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments]
     step[: 3 + len(words)] = compiler.address(kernel, cpu, **options), table.ctypes.data, 0, *words
-    team(cpu, 2).run(step.ctypes.data, 1, 0, 0, 1 << 16)
+    team(cpu, 2).run(step.ctypes.data, 1, 0, 1 << 16)
 
 
 def multiply(cpu, prepared, pieces, width, outputs):
@@ -153,9 +154,12 @@ def test_one_generator_serves_every_instruction_set(name, precision, instruction
 
 
 def test_the_other_kernels_compile_for_neon():
-    layout = pages.HeadLayout("bfloat16", 64, 64)
+    layout = HeadLayout("bfloat16", 64, 64)
     assert "fmla" in assembly(attention.attend, "neon-dot", layout=layout, by_distance="bias")
+    fp4 = HeadLayout("fp4", 16, 16, predicted=True)
+    assert "tbl" in assembly(attention.attend, "neon-dot", layout=fp4, by_distance=None)
     for kernel, options in [
+        (packed.store_packed, {"layout": fp4}),
         *((each, {"layout": layout}) for each in (pages.store, attention.join)),
         *((each, {}) for each in (lead, follow, rowwise.normalize, rowwise.rotation, rowwise.rotate)),
         (rowwise.lookup, {"dtype": "float16"}),

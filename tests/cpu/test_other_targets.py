@@ -1,8 +1,9 @@
-"""AVX-512's kernels on a processor that may lack it, with each instruction made of AVX2's."""
+"""Other processors' kernels on this one, with each instruction made of AVX2's."""
 
 from dataclasses import replace
 
 import pytest
+import test_packed_cache as packed
 from llvmlite import ir
 from random_models import RandomCheckpoint, random_sequences, random_spec, run
 from test_native_backend import TOLERANCES, assert_identical, backend, error
@@ -10,8 +11,9 @@ from test_native_backend import TOLERANCES, assert_identical, backend, error
 from fourfold.backends import Settings
 from fourfold.backends.cpu import target
 from fourfold.backends.cpu.backend import CpuBackend
-from fourfold.backends.cpu.kernels import dots
+from fourfold.backends.cpu.kernels import codes, dots
 from fourfold.backends.cpu.kernels.functions import bfloat16_bits
+from fourfold.backends.cpu.kernels.stored import formats
 from fourfold.backends.cpu.language import F32, I8, I16, I32, Value, call, constant, current
 from fourfold.backends.reference import ReferenceBackend
 
@@ -46,19 +48,31 @@ INSTRUCTIONS = {
     "dpbf16ps": bfloat16_pairs,
     "cvtneps2bf16": lambda x: bfloat16_bits(x).to(I16),
     "pshuf": lambda table, codes: by_halves("pshuf.b", I8, table, codes),
+    "pmaddubs": lambda unsigned, signed: by_halves("pmadd.ub.sw", I16, unsigned, signed),
 }
 
+pytestmark = pytest.mark.skipif(target.host().machine != "x86_64", reason="stands AVX2 in for other instructions")
 
-@pytest.mark.skipif(target.host().machine != "x86_64", reason="stands AVX2 in for AVX-512")
+
+def emulate(name, monkeypatch):
+    def stand_in(intrinsic, kind, *operands):
+        wide = ".avx512" in intrinsic
+        return INSTRUCTIONS[intrinsic.split(".")[3]](*operands) if wide else call(intrinsic, kind, *operands)
+
+    emulated = replace(target.TARGETS[name], machine="x86_64", features=target.TARGETS["avx2"].features)
+    monkeypatch.setattr(target, "host", lambda: emulated)
+    for module in (codes, dots, formats):
+        monkeypatch.setattr(module, "call", stand_in)
+    for module in (codes, dots):
+        monkeypatch.setattr(module, "pinned", lambda vector: vector)  # it names a register, which these may outgrow
+
+
 @pytest.mark.parametrize(
     ("name", "precision", "kv"),
     [("avx512", "int8", "int16"), ("avx512-bf16", "int4", "bfloat16"), ("avx512-bf16", "bfloat16", "bfloat16")],
 )
 def test_avx512_kernels_are_right(name, precision, kv, monkeypatch):
-    emulated = replace(target.TARGETS[name], features=target.TARGETS["avx2"].features)
-    monkeypatch.setattr(target, "host", lambda: emulated)
-    monkeypatch.setattr(dots, "call", lambda intrinsic, _, *operands: INSTRUCTIONS[intrinsic.split(".")[3]](*operands))
-    monkeypatch.setattr(dots, "pinned", lambda vector: vector)  # it names a register, which these vectors outgrow
+    emulate(name, monkeypatch)
     spec = random_spec("causal-encoder-decoder", 0)
     sequences = random_sequences(spec, [290, 1, 8])
     native = CpuBackend(RandomCheckpoint(spec), Settings(precision, kv, "cpu", 2))
@@ -66,3 +80,11 @@ def test_avx512_kernels_are_right(name, precision, kv, monkeypatch):
     assert error(whole, run(backend(spec, kind=ReferenceBackend), spec, sequences)) < TOLERANCES[precision]
     for chunk in (1, 5):
         assert_identical(run(native, spec, sequences, chunk), whole)
+
+
+@pytest.mark.parametrize(("name", "kv"), [("avx512", "fp8"), ("neon", "fp8")])
+def test_packed_caches_are_right_at_other_widths(name, kv, monkeypatch):
+    """FP8 takes every instruction that the other formats do."""
+    emulate(name, monkeypatch)
+    spec = packed.spec_for("decoder", kv)
+    packed.check(replace(spec, decoder=replace(spec.decoder, layers=spec.decoder.layers[1:])), kv)

@@ -21,7 +21,6 @@ from fourfold.backends.cpu.language import (
     Value,
     Variable,
     call,
-    current,
     intrinsic,
     maximum,
     minimum,
@@ -99,7 +98,7 @@ class _Fp8(Code):
 
     def pairs(self, octets: Value) -> Iterator[Value]:
         low, high = map(lookup_bytes, (self._LOW, self._HIGH), nibbles(octets))
-        if current.target.machine == "x86_64":
+        if octets.lanes > 16:  # x86
             name = "avx2.pmadd.ub.sw" if octets.lanes == 32 else "avx512.pmaddubs.w.512"
             for mask in (255, -256):
                 yield call(
@@ -143,7 +142,7 @@ class Packed(Dot):
 
 def plain_dot(target: Target) -> Dot:
     """What multiplies decoded numbers fastest."""
-    return Int16(target) if target.machine == "x86_64" else Dot(target)
+    return Int16(target) if target.int8 in ("vpdpbusd", "vpmaddubsw") else Dot(target)
 
 
 def cache_dot(layout: HeadLayout, target: Target) -> Dot:
