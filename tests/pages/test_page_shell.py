@@ -28,6 +28,8 @@ def test_only_our_own_pages_are_replaced(tmp_path):
     shell.write(path, shell.document("two", ""))
     assert "<title>two" in path.read_text()
     assert list(tmp_path.iterdir()) == [path]
+    with pytest.raises(fourfold.Error, match="is an input"):
+        shell.destination(path, overwrite=True, inputs=[None, "absent.csv", str(path)])
     for unusable in (tmp_path, tmp_path / "absent" / "page.html", "", None):
         with pytest.raises(fourfold.Error):
             shell.destination(unusable, overwrite=True)

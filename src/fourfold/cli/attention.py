@@ -57,7 +57,7 @@ def run_attention(given: dict[str, Any]) -> int:
     from fourfold.pages import shell, tables
 
     if "output" in given:
-        shell.destination(given["output"], "overwrite" in given)
+        shell.destination(given["output"], "overwrite" in given, [given.get("input")])
     text: str | tuple[str, str] = _text(given)
     model = fourfold.load(given["model"], **chosen(options.LOAD, given))
     if "pair" in given:

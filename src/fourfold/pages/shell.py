@@ -59,7 +59,7 @@ def framed(page: str, height: int) -> str:
     return f'<iframe title="fourfold" sandbox="allow-scripts" style="{look}" srcdoc="{escape(page)}"></iframe>'
 
 
-def destination(path: str | os.PathLike[str], overwrite: bool = False) -> Path:
+def destination(path: str | os.PathLike[str], overwrite: bool = False, inputs: Iterable[object] = ()) -> Path:
     """Where a page may be written; ask before slow work. Without `overwrite`, only one of our pages is replaced."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise InputError(f"The output must be a file's name, such as page.html, not {path!r}.")
@@ -69,6 +69,9 @@ def destination(path: str | os.PathLike[str], overwrite: bool = False) -> Path:
             raise InputError(f"Cannot write {path}: {found.parent} is not a folder that can be written to.")
         if found.exists() and not found.is_file():
             raise InputError(f"The output must be an ordinary file, and {path} is not. Give a name such as page.html.")
+        read = (os.path.expanduser(each) for each in inputs if isinstance(each, str | os.PathLike))
+        if found.exists() and any(os.path.exists(each) and found.samefile(each) for each in read):
+            raise InputError(f"{path} is an input, which is never overwritten. Choose another --output.")
         if found.exists() and not overwrite:
             with found.open("rb") as file:
                 if file.read(len(_OPENING)) not in (b"", _OPENING.encode()):

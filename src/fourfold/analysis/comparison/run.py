@@ -79,7 +79,8 @@ def compare(
     numbers = range(settings.seed, settings.seed + arguments.count("seeds", seeds))
     tokens = None if tokens is None else arguments.count("tokens", tokens)
     if output is not None:
-        shell.destination(output, settings.overwrite)
+        files = (file for each in (data, validation) for file in (each if isinstance(each, list | tuple) else [each]))
+        shell.destination(output, settings.overwrite, files)
     if keep is not None and (not isinstance(keep, str | os.PathLike) or not os.fspath(keep)):
         raise InputError(f"keep must be a folder's name, not {arguments.describe(keep)}.")
     with tempfile.TemporaryDirectory(prefix="fourfold-") as temporary:

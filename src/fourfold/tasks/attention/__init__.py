@@ -52,7 +52,7 @@ def attention(
     if target is None and (options or (has_source and not obstacle(checkpoint, "generate"))):
         written = _generated(engine, prompt, adapter, options)
     read = prompt if has_source else prompt + written
-    _refuse_long(len(read), spec.context, "The text with its target has")
+    _refuse_long(max(len(read), len(written)), spec.context, "With what is written there are")
     span, decoded = Span(read, range(len(read)), segments=segments), None
     if has_source:  # a classifier writes nothing: its decoder reads the text again
         decoded = [start_token(checkpoint), *(written or prompt)[:-1]]
