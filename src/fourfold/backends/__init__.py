@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 from fourfold.backends.base import Backend, KVFormat, Settings
-from fourfold.backends.cpu.layout import page_bytes
+from fourfold.backends.cpu.layout import fastest_16_bits, page_bytes
 from fourfold.errors import Error
 from fourfold.families import Checkpoint
 from fourfold.spec import Precision
@@ -15,12 +15,7 @@ def default_kv(precision: Precision, device: str) -> KVFormat:
     """The cache format that a precision implies: float32 for itself, else the 16 bits that multiply fastest."""
     if precision in ("float32", "bfloat16"):
         return precision
-    if device == "cpu":
-        from fourfold.backends.cpu.target import host
-
-        if host().machine == "x86_64" and not host().bfloat16:
-            return "int16"
-    return "bfloat16"
+    return fastest_16_bits() if device == "cpu" else "bfloat16"
 
 
 def open_backend(name: str, checkpoint: Checkpoint, settings: Settings) -> Backend:

@@ -13,6 +13,14 @@ from fourfold.batch import PAGE_TOKENS
 from fourfold.spec import CacheRole, Entries, Keys
 from fourfold.spec.packing import PACKINGS, Packing, padded
 
+_LATENT = 256  # channels
+
+
+def fastest_16_bits() -> KVFormat:
+    from fourfold.backends.cpu.target import host, supported
+
+    return "int16" if supported() and host().machine == "x86_64" and not host().bfloat16 else "bfloat16"
+
 
 @dataclass(frozen=True)
 class HeadLayout:
@@ -23,6 +31,11 @@ class HeadLayout:
 
     @classmethod
     def of(cls, keys: Keys, kv: KVFormat, window: bool) -> "HeadLayout":
+        # A latent cache is read by many heads of many layers, so arithmetic limits it and memory does not. int16 is
+        # finer than bfloat16, and where no instruction multiplies that, twice as fast.
+        latent = keys.heads == 1 and keys.key_dim != keys.value_dim and keys.key_dim + keys.value_dim >= _LATENT
+        if kv == "bfloat16" and latent and not window:
+            kv = fastest_16_bits()
         return cls(kv, keys.key_dim, keys.value_dim, kv in PACKINGS and not window)
 
     @property
