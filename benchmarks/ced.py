@@ -18,6 +18,7 @@ from fourfold.conversion.pass_keys import GREEDY, haystack
 
 SCORED, PREFILLED, DECODED = 2048, 8000, 48
 NEAREST, FARTHEST = 2000, 4000
+NAMES = ("Alice", "Boris", "Carmen")
 FILLER = "The grass is green. The sky is blue. The sun is yellow. Here we go. There and back again. "
 
 
@@ -45,14 +46,15 @@ def _perplexity(documents):
 
 def retrieval(loaders, texts, options):
     models, random, corpora = [load() for load in loaders], Random(1), list(texts.values())
-    filler = Corpus(models[0].checkpoint, [FILLER])
-    for name, sources, count in (
-        ("running text", corpora, options.haystacks),
-        ("one repeated line", [filler], options.fillers),
-    ):
-        stacks = [haystack(sources[n % len(sources)], FARTHEST, NEAREST, random, options.keys) for n in range(count)]
+    tests = {
+        "one in a repeated line": ([Corpus(models[0].checkpoint, [FILLER])], ["\nThe pass key is"]),
+        "a dozen worded differently": (corpora,),
+        "three that differ by a name": (corpora, [f"\nThe pass key for {name} is" for name in NAMES]),
+    }
+    for (name, (sources, *questions)), count in zip(tests.items(), options.haystacks, strict=True):
+        stacks = [haystack(sources[n % len(sources)], FARTHEST, NEAREST, random, *questions) for n in range(count)]
         found = [sum(sum(stack.found(model)) for stack in stacks) for model in models]
-        show(f"Pass keys of {sum(len(stack.answers) for stack in stacks)} in {name}", *found)
+        show(f"Pass keys of {sum(len(stack.answers) for stack in stacks)}, {name}", *found)
 
 
 def speed(loaders, texts, options):
@@ -109,9 +111,7 @@ def main():
     parser.add_argument("--kv", help="of both models")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--documents", type=int, default=4, help="scored from each file")
-    parser.add_argument("--haystacks", type=int, default=8)
-    parser.add_argument("--fillers", type=int, default=2, help="haystacks of one repeated line")
-    parser.add_argument("--keys", type=int, default=6, help="in each haystack")
+    parser.add_argument("--haystacks", type=int, nargs=3, default=[4, 4, 8], help="for each test of retrieval")
     options = parser.parse_args()
     sources = json.loads((options.converted / "conversion.json").read_text())["source"], options.converted
     settings = {"precision": options.precision, "kv": options.kv, "threads": options.threads, "device": "cpu"}

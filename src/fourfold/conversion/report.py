@@ -17,7 +17,7 @@ from fourfold.spec import CacheRole, ModelSpec
 
 _SCORED, _PREFILLED = 2048, 8000  # the longest documents
 _MOST_SCORED, _MOST_HAYSTACKS = 32, 8
-_DECODED = 24
+_DECODED = 48
 _REPEATS, _TIMED_SECONDS = 3, 0.2
 
 
@@ -137,7 +137,8 @@ def _prefill(model: Model, prompt: list[int]) -> float:
 
 def _decode(model: Model, prompt: list[int], steps: int) -> float:
     """The prefix cache has the prompt but for its last page, whose time is taken off."""
-    first, last = (_seconds(model, prompt, tokens, cold=False) for tokens in (1, 1 + steps))
+    # The first step that follows a prompt may have to make room for more pages.
+    _, first, last = (_seconds(model, prompt, tokens, cold=False) for tokens in (2, 1, 1 + steps))
     return steps / max(last - first, last / 4)
 
 
