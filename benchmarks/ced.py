@@ -7,6 +7,7 @@ import argparse
 import json
 import math
 import time
+from collections import Counter
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -14,12 +15,11 @@ from random import Random
 
 import fourfold
 from fourfold.conversion.corpus import Corpus, passages
-from fourfold.conversion.pass_keys import GREEDY, haystack
+from fourfold.conversion.pass_keys import GREEDY, QUESTIONS, haystack
 
 SCORED, PREFILLED, DECODED = 2048, 8000, 48
 NEAREST, FARTHEST = 2000, 4000
 NAMES = ("Alice", "Boris", "Carmen")
-FILLER = "The grass is green. The sky is blue. The sun is yellow. Here we go. There and back again. "
 
 
 def show(name, original, converted, digits=0):
@@ -45,16 +45,16 @@ def _perplexity(documents):
 
 
 def retrieval(loaders, texts, options):
+    """Each document holds nine keys that are worded differently, and three that differ only in a name."""
     models, random, corpora = [load() for load in loaders], Random(1), list(texts.values())
-    tests = {
-        "one in a repeated line": ([Corpus(models[0].checkpoint, [FILLER])], ["\nThe pass key is"]),
-        "a dozen worded differently": (corpora,),
-        "three that differ by a name": (corpora, [f"\nThe pass key for {name} is" for name in NAMES]),
-    }
-    for (name, (sources, *questions)), count in zip(tests.items(), options.haystacks, strict=True):
-        stacks = [haystack(sources[n % len(sources)], FARTHEST, NEAREST, random, *questions) for n in range(count)]
-        found = [sum(sum(stack.found(model)) for stack in stacks) for model in models]
-        show(f"Pass keys of {sum(len(stack.answers) for stack in stacks)}, {name}", *found)
+    alike = [f"\nThe pass key for {name} is" for name in NAMES]
+    marks, found = [corpora[0].encode(question) for question in alike], [Counter(), Counter()]
+    for number in range(options.haystacks):
+        stack = haystack(corpora[number % len(corpora)], FARTHEST, NEAREST, random, [*alike, *QUESTIONS[1:10]])
+        for model, count in zip(models, found, strict=True):
+            count.update(asked in marks for asked, hit in zip(stack.questions, stack.found(model), strict=True) if hit)
+    for name, each, kinds in (("worded differently", 9, [False]), ("alike", 3, [True]), ("in all", 12, [False, True])):
+        show(f"Pass keys of {each * options.haystacks}, {name}", *(sum(one[kind] for kind in kinds) for one in found))
 
 
 def speed(loaders, texts, options):
@@ -111,7 +111,7 @@ def main():
     parser.add_argument("--kv", help="of both models")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--documents", type=int, default=4, help="scored from each file")
-    parser.add_argument("--haystacks", type=int, nargs=3, default=[4, 4, 8], help="for each test of retrieval")
+    parser.add_argument("--haystacks", type=int, default=8)
     options = parser.parse_args()
     sources = json.loads((options.converted / "conversion.json").read_text())["source"], options.converted
     settings = {"precision": options.precision, "kv": options.kv, "threads": options.threads, "device": "cpu"}

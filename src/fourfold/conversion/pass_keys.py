@@ -14,7 +14,7 @@ ROOM = 64  # tokens after a haystack, for a question and its answer
 GREEDY: dict[str, Any] = {"temperature": 0, "beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 
 # Each is worded differently. Given a dozen that differ only in a name, a small model answers all with one number.
-_QUESTIONS = (
+QUESTIONS = (
     "\nThe pass key is",
     "\nTo open the cellar door, dial",
     "\nHer winning lottery ticket was numbered",
@@ -48,7 +48,7 @@ class Haystack:
         return [reply.token_ids[: len(answer)] == answer for reply, answer in zip(replies, self.answers, strict=True)]
 
 
-def haystack(text: Corpus, length: int, window: int, random: Random, questions: Sequence[str] = _QUESTIONS) -> Haystack:
+def haystack(text: Corpus, length: int, window: int, random: Random, questions: Sequence[str] = QUESTIONS) -> Haystack:
     """The keys are spread evenly over all that lies beyond the window. A model's context may have room for none."""
     stack = Haystack(text.take(length), [], [], [])
     first, last = len(text.start) + 1, length - window
