@@ -31,7 +31,8 @@ from fourfold.model import Transformer
 PROMPT, NEW_TOKENS = 128, 256
 SOURCE, TARGET, BEAMS = 64, 64, 4
 TEXTS, BATCH, SORTED_BATCH = 2048, 32, 128
-DEEP_TOKENS = 64
+DEPTHS, DEEP_TOKENS = (32_000, 128_000), 64
+VOCABULARY, LONGEST_TEXT, COPIED_FLOATS = 30_000, 512, 2**29
 WEIGHT_BITS = {"bfloat16": (16, 16), "int8": (8.5, 8.5), "int4": (4.5, 8.5)}  # with their scales: layers, head
 
 Figures = dict[str, float]
@@ -39,12 +40,12 @@ Case = Callable[[], Figures]  # does the work once, and measures it
 
 
 def ids(count: int, seed: int = 0) -> list[int]:
-    return np.random.default_rng(seed).integers(5, 30000, count).tolist()
+    return np.random.default_rng(seed).integers(5, VOCABULARY, count).tolist()
 
 
 def texts() -> list[list[int]]:
     """Lengths as in a corpus of passages: log-normal about 100 tokens, from 8 to 512."""
-    lengths = np.random.default_rng(0).lognormal(math.log(100), 0.8, TEXTS).clip(8, 512).astype(int)
+    lengths = np.random.default_rng(0).lognormal(math.log(100), 0.8, TEXTS).clip(8, LONGEST_TEXT).astype(int)
     return [ids(length, seed) for seed, length in enumerate(lengths)]
 
 
@@ -60,15 +61,16 @@ def timed(work: Callable[[], object]) -> Figures:
     return {"ms": 1e3 * (time.perf_counter() - start)}
 
 
-def traced(model: Any, work: Callable[[], object], decoded: int = 0) -> Figures:
+def traced(model: Any, work: Callable[[], object], decoded: int = 0, note_cache: bool = False) -> Figures:
     """Also the time spent in the backend. With `decoded`, that many last steps are timed apart from the prompt."""
-    backend, ends, inside = model.engine.backend, [], []
+    backend, ends, inside, held = model.engine.backend, [], [], []
 
     def run(*arguments: Any) -> Any:
         start = time.perf_counter()
         result = type(backend).run(backend, *arguments)
         ends.append(time.perf_counter())
         inside.append(ends[-1] - start)
+        held.append(model.engine.usage().cache_bytes if note_cache else 0)
         return result
 
     backend.run = run
@@ -76,7 +78,7 @@ def traced(model: Any, work: Callable[[], object], decoded: int = 0) -> Figures:
     if decoded:
         decoding = 1e3 * (ends[-1] - ends[-1 - decoded])
         figures |= {"first token ms": figures["ms"] - decoding, "ms per token": decoding / decoded}
-    return figures
+    return figures | ({"cache MB": held[-1] / 1e6, "peak cache MB": max(held) / 1e6} if note_cache else {})
 
 
 @triton.jit
@@ -86,7 +88,7 @@ def _read(source, sums, BLOCK: tl.constexpr):
 
 
 def bandwidth() -> dict[str, Case]:
-    source, target = torch.rand(2**29, device="cuda"), torch.empty(2**29, device="cuda")
+    source, target = (torch.rand(COPIED_FLOATS, device=gpu_models.DEVICE) for _ in range(2))
 
     def rate(work: Callable[[], object], moved: int) -> Figures:
         return {"GB/s": 20 * moved / timed(lambda: [work() for _ in range(20)])["ms"] / 1e6}
@@ -97,15 +99,14 @@ def bandwidth() -> dict[str, Case]:
     }
 
 
-def our_decoder(name: str, precision: str, batch_sizes: tuple[int, ...]) -> dict[str, Case]:
-    model = gpu_models.ours(name, precision)
-    backend = model.engine.backend
+def our_decoder(name: str, precision: str, batch_sizes: tuple[int, ...], backend: str = "triton") -> dict[str, Case]:
+    model = gpu_models.ours(name, precision, backend=backend)
     # A token reads every matrix once, and on average the cache of the prompt and of half the answer.
     shapes = Transformer.unallocated(model.checkpoint.spec).shapes()
     in_layers = sum(math.prod(shape) for key, shape in shapes.items() if ".layers." in key)
     layer_bits, head_bits = WEIGHT_BITS[precision]
     moved = (in_layers * layer_bits + math.prod(shapes["tokens"]) * head_bits) / 8
-    moved += backend.page_bytes / PAGE_TOKENS * (PROMPT + NEW_TOKENS / 2)
+    moved += model.engine.backend.pages.page_bytes / PAGE_TOKENS * (PROMPT + NEW_TOKENS / 2)
 
     def decode(batch: int) -> Figures:
         prompts = [ids(PROMPT, seed) for seed in range(batch)]
@@ -123,7 +124,7 @@ def their_decoder(compiled: bool) -> dict[str, Case]:
 
 
 def their_generate(model: Any, prompts: list[list[int]], **options: Any) -> None:
-    inputs = torch.tensor(prompts, device="cuda")
+    inputs = torch.tensor(prompts, device=gpu_models.DEVICE)
     output = model.generate(inputs, attention_mask=torch.ones_like(inputs), do_sample=False, **options).tolist()
     assert len(output[0]) > options["max_new_tokens"]
 
@@ -186,22 +187,23 @@ def their_bert(mode: str | None) -> dict[str, Case]:
     }
 
 
-def long_context(name: str) -> dict[str, Case]:
-    model = gpu_models.ours(name)
+def long_context(name: str, kv: str) -> dict[str, Case]:
+    """The cache is that of both pools, as the engine counts it: at the last token, and at its largest."""
+    model = gpu_models.ours(name, kv=kv)
     parameters = sum(map(math.prod, Transformer.unallocated(model.checkpoint.spec).shapes().values()))
 
     def continued(prompt: list[int]) -> Figures:
-        figures = traced(model, lambda: model.generate(prompt, max_tokens=DEEP_TOKENS + 1), DEEP_TOKENS)
-        cache = len(prompt) / PAGE_TOKENS * model.engine.backend.page_bytes
-        return figures | {"cache MB": cache / 1e6, "M parameters": parameters / 1e6}
+        figures = traced(model, lambda: model.generate(prompt, max_tokens=DEEP_TOKENS + 1), DEEP_TOKENS, True)
+        return figures | {"M parameters": parameters / 1e6}
 
-    return {f"{length} tokens": partial(continued, ids(length)) for length in (32_000, 128_000)}
+    return {f"{length} tokens": partial(continued, ids(length)) for length in DEPTHS}
 
 
 ENTRANTS: dict[str, Callable[[], dict[str, Case]]] = {
     "memory": bandwidth,
     **{f"8b fourfold {p}": partial(our_decoder, "8b", p, (1, 16)) for p in ("bfloat16", "int8", "int4")},
     "1b fourfold": partial(our_decoder, "1b", "bfloat16", (1,)),
+    "1b fourfold in plain PyTorch": partial(our_decoder, "1b", "bfloat16", (1,), "native"),
     "1b transformers eager": partial(their_decoder, False),
     "1b transformers compiled": partial(their_decoder, True),
     "t5 fourfold": our_t5,
@@ -212,8 +214,8 @@ ENTRANTS: dict[str, Callable[[], dict[str, Case]]] = {
     "bert transformers eager": partial(their_bert, None),
     "bert transformers compiled": partial(their_bert, "default"),
     "bert transformers graphs": partial(their_bert, "reduce-overhead"),
-    "long fourfold decoder": partial(long_context, "1b"),
-    "long fourfold ced": partial(long_context, "ced"),
+    "long fourfold decoder": partial(long_context, "1b", "bfloat16"),
+    **{f"long fourfold ced {kv}": partial(long_context, "ced", kv) for kv in ("bfloat16", "fp8", "fp4")},
 }
 
 
@@ -248,6 +250,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="a JSON file for the figures")
     parser.add_argument("--patience", type=float, default=900, help="seconds to wait for all of them to compile")
     arguments = parser.parse_args()
+    if not torch.cuda.device_count():  # which, unlike most questions about a GPU, leaves forking safe
+        parser.error("PyTorch sees no NVIDIA GPU.")
     context, start = multiprocessing.get_context("fork"), time.monotonic()
     entrants, results = {}, {}
     for name in ENTRANTS:

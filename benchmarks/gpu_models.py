@@ -12,10 +12,11 @@ from fourfold import spec
 from fourfold.api import Model
 from fourfold.backends import Settings, open_backend
 from fourfold.engine import Engine
+from fourfold.engine.cache import Caching
 from fourfold.families import Checkpoint, Pipeline, read_spec
 from fourfold.tasks.adapters import Adapters
 
-WINDOW = 128
+DEVICE, WINDOW = "cuda", 128
 
 _LLAMA = {
     "model_type": "llama",
@@ -73,7 +74,7 @@ def _as_causal_encoder_decoder(decoder: spec.ModelSpec) -> spec.ModelSpec:
 class RandomCheckpoint(Checkpoint):
     def weights(self, shapes: Any) -> dict[str, torch.Tensor]:
         def draw(shape: tuple[int, ...]) -> torch.Tensor:
-            return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(0, 0.02)
+            return torch.empty(shape, dtype=torch.bfloat16, device=DEVICE).normal_(0, 0.02)
 
         # Quantising makes a copy of each, so until then tensors of one shape can be one tensor.
         shared = {shape: draw(shape) for shape in set(shapes.values())} if self.precision != "bfloat16" else {}
@@ -81,19 +82,20 @@ class RandomCheckpoint(Checkpoint):
         return {name: tensor + 1 if name.endswith("norm.weight") else tensor for name, tensor in tensors.items()}
 
 
-def ours(name: str, precision: Any = "bfloat16") -> Model:
-    """What `fourfold.load` gives, less the files."""
+def ours(name: str, precision: Any = "bfloat16", kv: Any = "bfloat16", backend: str = "triton") -> Model:
+    """What `fourfold.load` gives, less the files, and with no prefix cache: every run has the same prompts."""
     model = model_spec(name)
     generation = {"decoder_start_token_id": 0, "eos_token_id": 1} if name == "t5" else {}
     checkpoint = RandomCheckpoint(
         name, Path(), name, model, precision, name, None, model.context, generation, {}, (), None, None, Pipeline()
     )
-    settings = Settings(precision, "bfloat16", "cuda", 1)
-    return Model(Engine(checkpoint, open_backend("triton", checkpoint, settings)), settings, Adapters(checkpoint, None))
+    settings = Settings(precision, kv, DEVICE, 1)
+    engine = Engine(checkpoint, open_backend(backend, checkpoint, settings), Caching(prefixes=False))
+    return Model(engine, settings, Adapters(checkpoint, None))
 
 
 def theirs(name: str) -> Any:
-    with torch.device("cuda"):
+    with torch.device(DEVICE):
         return (
             getattr(transformers, CONFIGS[name]["architectures"][0])
             ._from_config(config(name), dtype=torch.bfloat16)

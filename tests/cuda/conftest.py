@@ -1,52 +1,32 @@
 """These tests need an NVIDIA GPU. With TRITON_INTERPRET=1, most run on the CPU instead, slowly."""
 
 import os
-from contextlib import nullcontext
+import sys
 from importlib.util import find_spec
+from pathlib import Path
 
-import numpy as np
 import pytest
+import stand_ins
 import torch
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
-
-class InterpretedDevice:
-    """Stands in for the GPU, with no streams or graphs."""
-
-    location = torch.device("cpu")
-
-    def __init__(self, name):
-        pass
-
-    def working(self, purpose, fix):
-        return nullcontext()
-
-    def free_bytes(self):
-        return 2**23
-
-    def upload(self, tables):
-        return torch.tensor(tables, dtype=torch.int32)
-
-    def run(self, launch, key, rows, width):
-        result = launch()
-        return np.empty((0, 0), np.float32) if result is None else result.numpy()
-
-    def forget_graphs(self):
-        pass
+sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("deepseek", "families")]  # for their checkpoints
 
 
 @pytest.fixture
 def triton_runs(monkeypatch):
+    """The device that kernels' tensors are on."""
     if find_spec("triton") is None:
         pytest.skip("Triton is not installed")
     if INTERPRETED:
-        monkeypatch.setattr("fourfold.backends.cuda.backend.Device", InterpretedDevice)
+        stand_ins.interpret(monkeypatch)
     elif not torch.cuda.is_available():
         pytest.skip("there is no NVIDIA GPU, and TRITON_INTERPRET=1 is not set")
+    return torch.device("cpu" if INTERPRETED else "cuda")
 
 
 @pytest.fixture
 def gpu(triton_runs):
     if INTERPRETED:
-        pytest.skip("Triton's interpreter has no bfloat16 arithmetic, graphs or GPU memory")
+        pytest.skip("this needs a real GPU, or would take Triton's interpreter too long")

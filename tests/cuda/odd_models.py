@@ -79,8 +79,9 @@ def _causal_encoder_decoder():
     causal = Attention(6, (Source(GROUPED, CAUSAL),), 0.2, BEFORE)
     both = replace(causal, sources=(Source(GROUPED, Visibility(7, 0)), Source(shared, CAUSAL, "memories.0")))
     borrowing = replace(causal, sources=(Source(GROUPED, CAUSAL, "encoder.layers.0.attention"),))
+    beyond = replace(both, sources=(both.sources[0], Source(shared, Visibility(None, -8), "memories.0")))
     encoder = Stack(Embedding(), (Layer(causal, GATED),), RMS)
-    decoder = Stack(None, (Layer(borrowing, GATED), Layer(both, GATED)), RMS)
+    decoder = Stack(None, (Layer(borrowing, GATED), Layer(both, GATED), Layer(beyond, GATED)), RMS)
     heads = {"tokens": Head("decoder", (Dense(VOCABULARY, tied=True),))}
     return ModelSpec(VOCABULARY, WIDTH, CONTEXT, encoder, decoder, (Memory(shared),), heads)
 
@@ -99,6 +100,7 @@ SPECS["disentangled"] = _disentangled()
 class RandomCheckpoint:
     spec: ModelSpec
     source: str = "a random model"
+    in_place: bool = False
 
     def weights(self, shapes):
         generator = torch.Generator().manual_seed(0)

@@ -38,10 +38,11 @@ def assert_same_logits(model, oracle, family, tolerance=1e-4, lengths=(83, 20), 
         assert_close(model.logits(*ids.values(), **options), expected, tolerance)
 
 
+@pytest.mark.parametrize(("backend", "kind"), [("native", "ReferenceBackend"), ("triton", "CudaBackend")])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_equal_those_of_transformers(tiny, family):
-    model = fourfold.load(tiny(family), device="cuda", backend="triton")
-    assert type(model.engine.backend).__name__ == "CudaBackend"
+def test_logits_equal_those_of_transformers(tiny, family, backend, kind):
+    model = fourfold.load(tiny(family), device="cuda", backend=backend)
+    assert type(model.engine.backend).__name__ == kind
     assert_same_logits(model, auto_class(family).from_pretrained(tiny(family)), family)
 
 

@@ -27,14 +27,12 @@ def test_quantised_weights_are_close(bits, limit):
 @pytest.mark.parametrize("rows", [1, 5, 40, 70])
 @pytest.mark.parametrize("bits", [0, 8, 4])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_products_with_every_edge(triton_runs, request, dtype, bits, rows):
+def test_products_with_every_edge(triton_runs, dtype, bits, rows):
     from fourfold.backends.cuda.kernels.linear import linear
 
-    if dtype == torch.bfloat16:
-        request.getfixturevalue("gpu")
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = triton_runs
     generator = torch.Generator().manual_seed(0)
-    inputs, outputs, norm = 4500, 2 * 37, Norm("rms", 1e-6)
+    inputs, outputs, norm = 4500 if device.type == "cuda" or rows == 1 else 2100, 2 * 37, Norm("rms", 1e-6)
     x, weight, bias, gains, addend = (
         torch.randn(shape, generator=generator).to(device)
         for shape in ((rows, inputs), (outputs, inputs), (outputs,), (inputs,), (rows, outputs))

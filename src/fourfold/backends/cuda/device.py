@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fourfold.backends import gpu_memory
 from fourfold.errors import Error
 
 _OUTPUT_FLOATS = 2**24  # a larger result goes through ordinary memory
@@ -22,8 +23,8 @@ class Device:
         self.location = self.stream.device
         if torch.cuda.get_device_capability(self.location) < (8, 0):
             raise Error(
-                f"The native backend needs a GPU of compute capability 8.0 or later, which "
-                f"{torch.cuda.get_device_name(self.location)} is not. Use backend='reference', or device='cpu'."
+                f"The triton backend needs a GPU of compute capability 8.0 or later, which "
+                f"{torch.cuda.get_device_name(self.location)} is not. Use the native one."
             )
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph | None] = {}  # None: seen once
         self._pool = torch.cuda.graph_pool_handle()  # steps never overlap, so their graphs share their memory
@@ -35,23 +36,15 @@ class Device:
     @contextmanager
     def working(self, purpose: str, fix: str) -> Iterator[None]:
         """Everything that touches the GPU runs inside this."""
-        try:
-            with torch.cuda.stream(self.stream):
+        with gpu_memory.explaining(self.location, purpose, fix), torch.cuda.stream(self.stream):
+            try:
                 yield
-        except torch.OutOfMemoryError as error:
-            self.forget_graphs()
-            total = torch.cuda.mem_get_info(self.location)[1]
-            message = (
-                f"{self.location} has too little memory {purpose}: this process holds "
-                f"{torch.cuda.memory_allocated(self.location) / 2**30:.1f} of its {total / 2**30:.1f} GiB. {fix}"
-            )
-            error.__traceback__ = None  # its frames hold the tensors that filled the memory
-            raise Error(message) from error
+            except torch.OutOfMemoryError:
+                self.forget_graphs()
+                raise
 
     def free_bytes(self) -> int:
-        with torch.cuda.device(self.location):
-            torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(self.location)[0]
+        return gpu_memory.free_bytes(self.location)
 
     def upload(self, tables: "array[int]") -> Tensor:
         """Copy a step's tables to the one place where every graph reads them."""
@@ -75,7 +68,7 @@ class Device:
 
         def launch_and_fetch() -> None:
             if (result := launch()) is not None:
-                self._output[:size].copy_(result.view(-1), non_blocking=True)
+                self._output[:size].copy_(result.reshape(-1), non_blocking=True)
 
         if graph := self._graphs.get(key):
             graph.replay()

@@ -1,17 +1,17 @@
 """The fusions and the number formats that suit a GPU, worked out on a plan before it first runs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from fourfold.backends.plan import Plan, Step, Value
 
 
-def lower(plan: Plan, paged: Container[str]) -> Plan:
+def lower(plan: Plan, is_paged: Callable[[str], bool]) -> Plan:
     """Rotate and select inside attention, and add the residual inside a norm that follows it.
 
-    The keys and values of an owner that is not `paged` go straight to the steps that read them.
+    The keys and values of an owner that is not paged go straight to the steps that read them.
     """
     readers = Counter(value for step in plan for value in step.uses(Value))
     steps: dict[Value | int, Step] = {}
@@ -29,7 +29,7 @@ def lower(plan: Plan, paged: Container[str]) -> Plan:
     for index, step in enumerate(plan):
         arguments = step.arguments
         if step.op == "store":
-            if arguments["owner"] not in paged:
+            if not is_paged(arguments["owner"]):
                 unpaged[arguments["owner"]] = {"k": arguments["k"], "v": arguments["v"]}
                 continue
             arguments = rotating(arguments, "k")

@@ -1,52 +1,62 @@
 """A batch as one array of integers, so that a step costs one copy to the GPU and its kernels depend on sizes alone.
 
-The array holds a record for each span, then the token ids, the segment ids and the page tables.
+The array holds blocks of records, then the token ids, the segment ids and the page tables. A block has a record for
+each span, and one more for the padding rows. There is a block for each kind of cache, and for each kind of rows.
 """
 
 from array import array
-from typing import NamedTuple
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import Literal, NamedTuple, get_args
 
 import triton.language as tl
 
-from fourfold.batch import Batch, Rows
+from fourfold.batch import PAGE_TOKENS, Batch, Rows
 
-# A span's record has a (FIRST row, COUNT of rows, position of the first) for its TOKENS and for those READ, then a
-# (LENGTH, where the page table starts in the array) for its OWN keys and for its SOURCE's.
-TOKENS, READ, OWN, SOURCE, RECORD = (tl.constexpr(offset) for offset in (0, 3, 6, 8, 10))
+CacheKind = Literal["own", "source", "encoder windows", "decoder windows"]
+CACHE_KINDS = get_args(CacheKind)
+
+# Four, since Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
+RECORD = tl.constexpr(4)
+# Of rows: a span's FIRST, their COUNT, and the position that they START at.
 FIRST, COUNT, START = (tl.constexpr(offset) for offset in range(3))
-LENGTH, PAGES = (tl.constexpr(offset) for offset in range(2))
-NO_PAGES = tl.constexpr(-1)
+# Of a cache: where its table of PAGES lies in the array, its LENGTH, the FLOOR below which nothing may be read, and how
+# much is KEPT, and so not written. A record of rows also serves for keys that lie in those rows and in no page.
+PAGES, LENGTH, FLOOR, KEPT = (tl.constexpr(offset) for offset in range(4))
 
 _SHALLOW = 128
+
+
+class Extent(NamedTuple):
+    kind: Rows
+    rows: int
+    single: bool  # no span has more than one
 
 
 class Shape(NamedTuple):
     """All that a step's launches depend on. Sizes are rounded up, so that many batches share one CUDA graph."""
 
-    tokens: int
-    read: int
     sequences: int
-    one_token: bool  # no span has more than one
-    one_read: bool
+    extents: tuple[Extent, ...]  # of the tokens, then of each kind of rows that leaves some of them out
     own_depth: int  # the most keys that a span has, to a power of four
     source_depth: int
 
+    def place(self, rows: Rows) -> int:
+        return next((index for index, extent in enumerate(self.extents) if extent.kind == rows), 0)
+
     def rows(self, rows: Rows) -> int:
-        return getattr(self, rows)
+        return self.sequences if rows == "sequences" else self.extents[self.place(rows)].rows
+
+    def block_at(self, block: int) -> int:
+        return block * (self.sequences + 1) * RECORD.value
 
     @property
     def tokens_at(self) -> int:
-        """The records end with one more than there are sequences, which tells where the padding starts."""
-        return _aligned((self.sequences + 1) * RECORD.value)
+        return self.block_at(len(CACHE_KINDS) + len(self.extents))
 
     @property
     def segments_at(self) -> int:
-        return self.tokens_at + _aligned(self.tokens)
-
-
-def _aligned(count: int) -> int:
-    """Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes."""
-    return count + 3 & -4
+        return self.tokens_at + max(RECORD.value, self.extents[0].rows)
 
 
 def _bucket(count: int) -> int:
@@ -64,35 +74,51 @@ def _depth(keys: int) -> int:
     return depth
 
 
-def tabulate(batch: Batch) -> tuple[Shape, "array[int]", int]:
-    """The batch's shape, its tables, and how many of its tokens are read."""
+def _runs(batch: Batch, levels: Iterable[int]) -> dict[Rows, list[range]]:
+    """Each span's positions, for the tokens and for the kinds of rows that differ. While decoding, none does."""
     spans = batch.spans
-    lengths, reads = batch.lengths("tokens"), batch.lengths("read")
-    total, read = sum(lengths), sum(reads)
+    whole_from = max([span.needed - span.start for span in spans])
+    floored = any(span.floors[1] > span.start for span in spans)
+    kinds: list[Rows] = ["tokens", "read", *(level for level in levels if floored or level < whole_from)]
+    runs = {kind: [span.positions(kind) for span in spans] for kind in kinds}
+    return {kind: each for kind, each in runs.items() if kind == "tokens" or each != runs["tokens"]}
+
+
+def tabulate(batch: Batch, levels: Iterable[int]) -> tuple[Shape, "array[int]"]:
+    spans, runs = batch.spans, _runs(batch, levels)
     shape = Shape(
-        _bucket(total),
-        _bucket(read),
         _bucket(len(spans)),
-        total == len(spans),
-        max(reads) <= 1,
+        tuple(Extent(kind, _bucket(sum(map(len, each))), max(map(len, each)) <= 1) for kind, each in runs.items()),
         _depth(max([span.stop for span in spans])),
         _depth(max([span.source_length for span in spans])),
     )
     tokens_at, segments_at = shape.tokens_at, shape.segments_at
     tables = array("i", [0]) * (2 * segments_at - tokens_at)
-    records: list[int] = []
-    row = read_row = 0
-    for span, length, count in zip(spans, lengths, reads, strict=True):
+    blocks: list[list[int]] = [[] for _ in CACHE_KINDS]
+    own, source, encoder_windows, decoder_windows = blocks
+    row = 0
+    for span in spans:
+        length, stop = len(span.tokens), span.stop
         tables[tokens_at + row : tokens_at + row + length] = array("i", span.tokens)
         if span.segments:
             tables[segments_at + row : segments_at + row + length] = array("i", span.segments)
-        start, pages_at = span.start, len(tables)
-        records += (row, length, start, read_row, count, start + span.read.start)
-        records += (start + length, pages_at if span.pages else NO_PAGES.value)
-        records += (span.source_length, pages_at + len(span.pages))
+        row += length
+        own += len(tables), min(stop, PAGE_TOKENS * len(span.pages)), 0, span.kept
         tables.extend(span.pages)
+        source += len(tables), span.source_length, 0, 0
         tables.extend(span.source_pages)
-        row, read_row = row + length, read_row + count
-    records += (row, 0, 0, read_row, 0, 0, 0, NO_PAGES.value, 0, 0) * (shape.sequences + 1 - len(spans))
-    tables[: len(records)] = array("i", records)
-    return shape, tables, read
+        if span.windows:
+            encoder_windows += len(tables), stop, span.floors[0], 0
+            decoder_windows += len(tables), stop, span.floors[1], 0
+            tables.extend(span.windows)
+        else:
+            encoder_windows += 0, 0, 0, 0
+            decoder_windows += 0, 0, 0, 0
+    for each in runs.values():
+        firsts = list(accumulate(map(len, each), initial=0))
+        records = [field for first, run in zip(firsts, each, strict=False) for field in (first, len(run), run.start, 0)]
+        blocks.append(records + [firsts[-1], 0, 0, 0] * (shape.sequences + 1 - len(spans)))
+    for index, block in enumerate(blocks):
+        at = shape.block_at(index)
+        tables[at : at + len(block)] = array("i", block)
+    return shape, tables

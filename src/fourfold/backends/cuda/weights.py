@@ -1,10 +1,13 @@
-"""A linear layer's weight as the kernels read it: floats, or 8- or 4-bit integers with a scale for every 32."""
+"""Weights as the kernels read them: floats, integers with a scale for every 32, or as a checkpoint stores them."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from fourfold.families.mapped import Format
+from fourfold.families.packed import Packed
 
 GROUP = 32
 
@@ -25,6 +28,29 @@ class Matrix:
     inputs: int
     bits: int = 0  # 0: floats
     scales: Tensor | None = None  # [outputs, groups]; a group is `bits` neighbouring words
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One matrix, or one for each expert, with nothing rounded."""
+
+    values: Tensor  # [matrices, outputs, inputs] floats, or [matrices, outputs, bytes]
+    inputs: int
+    format: Format | None = None  # None: floats
+    scales: Tensor | None = None
+    rounds_inputs: bool = False  # whether what it multiplies is first rounded to eight bits
+
+
+def stack(weight: Packed, device: torch.device) -> Stored:
+    """Copied from the files a matrix at a time, so that the host never holds them all."""
+    mapped, matrices = weight.mapped, [weight.expert(number) for number in range(len(weight.mapped.names))]
+    parts = [torch.empty(len(matrices), *part.shape, dtype=part.dtype, device=device) for part in matrices[0].stored]
+    for number, matrix in enumerate(matrices):
+        for whole, part in zip(parts, matrix.stored, strict=True):
+            whole[number] = part
+    if not mapped.quantised:
+        return Stored(parts[0].view(getattr(torch, mapped.format)), weight.shape[-1])
+    return Stored(parts[0], weight.shape[-1], mapped.format, parts[1], weight.rounds_inputs)
 
 
 def bits_of(name: str, precision: str) -> int:

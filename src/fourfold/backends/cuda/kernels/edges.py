@@ -1,31 +1,54 @@
 # mypy: allow-untyped-defs
 """What follows a matrix product: its scale, a bias, a sum and an activation."""
 
-from typing import Any
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fourfold.backends.cuda.launch import await_inputs, blocks, launch, program
+from fourfold.backends.cuda.launch import await_inputs, blocks, fixed, launch, program
+from fourfold.spec import Activation
 
 
-def finish_products(products: Tensor, out: Tensor, edges: tuple[Any, ...]) -> Tensor:
+class Edges(NamedTuple):
+    out: Tensor
+    bias: Tensor | None
+    addend: Tensor | None
+    scale: float
+    width: tl.constexpr
+    activation: tl.constexpr
+    gated: tl.constexpr
+
+
+def edges_of(
+    out: Tensor,
+    bias: Tensor | None = None,
+    addend: Tensor | None = None,
+    scale: float = 1.0,
+    activation: Activation | None = None,
+    gated: bool = False,
+) -> Edges:
+    addend = None if addend is None else addend.contiguous()
+    return Edges(out, bias, addend, float(scale), fixed(out.shape[1]), fixed(activation), fixed(int(gated)))
+
+
+def finish_products(products: Tensor, edges: Edges) -> Tensor:
     """`products` has the rows of each split in turn."""
-    rows, width = out.shape
-    block, together, warps = (1024, 4, 4) if rows > 64 else (512, 1, 4)
+    rows, width = edges.out.shape
+    block, together = (1024, 4) if rows > 64 else (512, 1)
     grid = blocks(rows, together), blocks(width, block)
-    launch(_finish_rows, grid, products, *edges, len(products) // rows, together, block, num_warps=warps)
-    return out
+    launch(_finish_rows, grid, products, edges, rows, len(products) // rows, together, block)
+    return edges.out
 
 
 @triton.jit
-def tile_outputs(block, WIDTH: tl.constexpr, GATED: tl.constexpr, OUTPUTS: tl.constexpr):
+def tile_outputs(block, edges, OUTPUTS: tl.constexpr):
     """A tile's rows of the weight, and which of them exist. If gated, its second half multiplies its first."""
-    SIZE: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
+    SIZE: tl.constexpr = OUTPUTS // 2 if edges.gated else OUTPUTS
     index = tl.arange(0, OUTPUTS)
     column = block * SIZE + index % SIZE
-    return (column + index // SIZE * WIDTH).to(tl.int64), column < WIDTH
+    return (column + index // SIZE * edges.width).to(tl.int64), column < edges.width
 
 
 @triton.jit
@@ -37,7 +60,7 @@ def _gelu(x):
 
 
 @triton.jit
-def _activate(x, ACTIVATION: tl.constexpr):
+def activate(x, ACTIVATION: tl.constexpr):
     if ACTIVATION == "gelu":
         x = _gelu(x)
     elif ACTIVATION == "gelu_tanh":
@@ -54,45 +77,31 @@ def _activate(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
-def finish(
-    y, row, block, bias, addend, out, rows, scale, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr
-):
-    """Apply the output's edges to a tile of products, and write it."""
-    output, exists = tile_outputs(block, WIDTH, GATED, y.shape[1])
-    y *= scale
-    if bias is not None:
-        y += tl.load(bias + output, exists).to(tl.float32)[None, :]
-    if addend is not None:
-        y += tl.load(addend + row * (WIDTH + WIDTH * GATED) + output[None, :], (row < rows) & exists[None, :])
-    if GATED:
+def finish(y, row, real, block, edges):
+    """Apply the output's edges to a tile of products, and write its rows that are real."""
+    output, exists = tile_outputs(block, edges, y.shape[1])
+    y *= edges.scale
+    if edges.bias is not None:
+        y += tl.load(edges.bias + output, exists).to(tl.float32)[None, :]
+    if edges.addend is not None:
+        y += tl.load(edges.addend + row * (edges.width << edges.gated) + output[None, :], real & exists[None, :])
+    if edges.gated:
         gate, up = y.reshape(y.shape[0], 2, y.shape[1] // 2).permute(0, 2, 1).split()
-        result = _activate(gate, ACTIVATION) * up
+        result = activate(gate, edges.activation) * up
     else:
-        result = _activate(y, ACTIVATION)
+        result = activate(y, edges.activation)
     column = block * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
-    tl.store(out + row * WIDTH + column, result, (row < rows) & (column < WIDTH))
+    tl.store(edges.out + row * edges.width + column, result, real & (column < edges.width))
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _finish_rows(
-    products,
-    bias,
-    addend,
-    out,
-    rows,
-    scale,
-    WIDTH: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
-    SPLITS: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
+def _finish_rows(products, edges, rows, SPLITS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     await_inputs()
     row, block = program(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
-    output, exists = tile_outputs(block, WIDTH, GATED, BLOCK + BLOCK * GATED)
-    y = tl.zeros((ROWS, BLOCK + BLOCK * GATED), tl.float32)
+    OUTPUTS: tl.constexpr = 2 * BLOCK if edges.gated else BLOCK
+    output, exists = tile_outputs(block, edges, OUTPUTS)
+    y = tl.zeros((ROWS, OUTPUTS), tl.float32)
     for split in tl.static_range(SPLITS):
-        at = (split * rows + row) * (WIDTH + WIDTH * GATED) + output[None, :]
+        at = (split * rows + row) * (edges.width << edges.gated) + output[None, :]
         y += tl.load(products + at, (row < rows) & exists[None, :])
-    finish(y, row, block, bias, addend, out, rows, scale, WIDTH, ACTIVATION, GATED)
+    finish(y, row, row < rows, block, edges)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fourfold.backends.cuda.kernels.edges import finish_products
-from fourfold.backends.cuda.kernels.products import matmul, matvec, unpack
+from fourfold.backends.cuda.kernels.edges import edges_of, finish_products
+from fourfold.backends.cuda.kernels.products import matmul, matvec, operand_of, unpack
 from fourfold.backends.cuda.kernels.rows import normalize
 from fourfold.backends.cuda.launch import blocks, launch, power_of_two
 from fourfold.backends.cuda.step import Pass
@@ -61,14 +61,14 @@ def linear(
     activation: Activation | None = None,
     gated: bool = False,
 ) -> Tensor:
-    rows, (outputs, words) = len(x), weight.values.shape
+    rows, outputs = len(x), len(weight.values)
     if norm and norm_weight is not None and (rows > 1 or norm.kind != "rms"):
         normal: Any = normalize(step, step.dtype, x, norm_weight, norm_bias, norm)
         x, norm, norm_weight = normal, None, None
     x = (x if rows == 1 else x.to(step.dtype)).contiguous()
     width = outputs // 2 if gated else outputs
     out = step.empty(rows, width, dtype)
-    edges = (bias, addend, out, rows, float(scale), width, activation, gated)
+    edges = edges_of(out, bias, addend, scale, activation, gated)
 
     if rows > FEW_ROWS and (step.dtype != torch.float32 or not _library_rounds_float32()):
         values = _expand(step, weight) if weight.bits else weight.values
@@ -76,24 +76,23 @@ def linear(
             return _multiply(x, values, bias, out)
         # A head's scores are not rounded to bfloat16, where the best few would often tie.
         inner = step.empty(rows, outputs, dtype if addend is None else x.dtype)
-        return finish_products(_multiply(x, values, None, inner), out, edges)
+        return finish_products(_multiply(x, values, None, inner), edges)
 
-    tile = _tile(rows, weight)
-    sizes = (weight.inputs, words, weight.bits, tile.outputs, tile.words)
-    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    tile, operand = _tile(rows, weight), operand_of(weight)
+    options = {"OUTPUTS": tile.outputs, "BLOCK": tile.words, "num_warps": tile.warps, "num_stages": tile.stages}
     columns = blocks(width, tile.outputs // 2 if gated else tile.outputs)
     if rows == 1:
         norming = (norm_weight, norm.eps, float(norm.offset)) if norm else (None, 0.0, 0.0)
-        launch(matvec, (columns,), x, *norming, weight.values, weight.scales, *edges, *sizes, **options)
+        launch(matvec, (columns,), x, *norming, operand, edges, **options)
     elif tile.splits == 1:
-        grid = blocks(rows, tile.rows) * columns, 1
-        launch(matmul, grid, x, weight.values, weight.scales, *edges, *sizes, tile.rows, 1, **options)
+        launch(
+            matmul, (blocks(rows, tile.rows) * columns, 1), x, rows, operand, edges, **options, ROWS=tile.rows, SPLITS=1
+        )
     else:
         parts = step.empty(tile.splits * rows, outputs, torch.float32)
-        bare = (None, None, parts, rows, 1.0, outputs, None, False)
         grid = blocks(rows, tile.rows) * blocks(outputs, tile.outputs), tile.splits
-        launch(matmul, grid, x, weight.values, weight.scales, *bare, *sizes, tile.rows, tile.splits, **options)
-        finish_products(parts, out, edges)
+        launch(matmul, grid, x, rows, operand, edges_of(parts), **options, ROWS=tile.rows, SPLITS=tile.splits)
+        finish_products(parts, edges)
     return out
 
 
@@ -112,5 +111,5 @@ def _expand(step: Pass, weight: Matrix) -> Tensor:
     outputs, words = weight.values.shape
     out = step.empty(outputs, weight.inputs, step.dtype)
     grid = blocks(outputs, 8), blocks(words, 128)
-    launch(unpack, grid, weight.values, weight.scales, out, outputs, weight.inputs, words, weight.bits, 8, 128)
+    launch(unpack, grid, out, operand_of(weight), outputs, 8, 128)
     return out

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fourfold.backends.cuda.launch import await_inputs, blocks, launch, power_of_two, program
 from fourfold.backends.cuda.step import Pass
-from fourfold.backends.cuda.tables import COUNT, FIRST, READ, RECORD
+from fourfold.backends.cuda.tables import COUNT, FIRST, RECORD, START
+from fourfold.batch import Rows
 from fourfold.spec import Norm, Pooling, Rotary
 
 
@@ -23,27 +24,47 @@ def columns(step: Pass, dtype: torch.dtype, x: Tensor, start: int, width: int) -
 def lookup(
     step: Pass, dtype: torch.dtype, table: Tensor, by: str, scale: float, offset: int, addend: Tensor | None = None
 ) -> Tensor:
-    return _gather(step, dtype, table[offset:], getattr(step, by), step.shape.tokens, scale, addend)
+    ids = step.places("tokens").positions if by == "positions" else getattr(step, by)
+    return _gather(step, dtype, table[offset:], ids, "tokens", scale, None if addend is None else addend.contiguous())
 
 
-def select(step: Pass, dtype: torch.dtype, x: Tensor) -> Tensor:
-    return _gather(step, dtype, x, step.read, step.shape.read, 1.0, None)
+def lookup_or_first(step: Pass, dtype: torch.dtype, table: Tensor, scale: float) -> Tensor:
+    return lookup(step, dtype, table, "tokens", scale, 0)
+
+
+def select(step: Pass, dtype: torch.dtype, x: Tensor, rows: Rows, among: Rows) -> Tensor:
+    if step.shape.place(rows) == step.shape.place(among):
+        return x
+    spans, positions = step.places(rows)
+    return _gather(step, dtype, x, positions, rows, 1.0, None, (spans, step.records(among)))
 
 
 def _gather(
-    step: Pass, dtype: torch.dtype, table: Tensor, ids: Tensor, rows: int, scale: float, addend: Tensor | None
+    step: Pass,
+    dtype: torch.dtype,
+    table: Tensor,
+    ids: Tensor,  # one that is past the table's end reads its first row
+    rows: Rows,
+    scale: float,
+    addend: Tensor | None,
+    within: tuple[Tensor, Tensor] | None = None,  # if the ids are positions: their spans, and the table's records
 ) -> Tensor:
-    width = table.shape[1]
-    out = step.empty(rows, width, dtype)
-    launch(_take_rows, (rows, blocks(width, 1024)), table, ids, addend, out, float(scale), table.stride(0), width, 1024)
+    (size, width), out = table.shape, step.empty(step.shape.rows(rows), table.shape[1], dtype)
+    grid = len(out), blocks(width, 1024)
+    launch(_take_rows, grid, table, ids, within, addend, out, float(scale), size, table.stride(0), width, 1024)
     return out
 
 
-@triton.jit
-def _take_rows(table, ids, addend, out, scale, stride, width, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["size"])
+def _take_rows(table, ids, within, addend, out, scale, size, stride, width, BLOCK: tl.constexpr):
     await_inputs()
     row, column = program(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(table + tl.load(ids + row).to(tl.int64) * stride + column, column < width).to(tl.float32) * scale
+    chosen = tl.load(ids + row)
+    if within is not None:
+        record = within[1] + tl.load(within[0] + row) * RECORD
+        chosen += tl.load(record + FIRST) - tl.load(record + START)
+    table += tl.where(chosen < size, chosen, 0).to(tl.int64) * stride
+    x = tl.load(table + column, column < width).to(tl.float32) * scale
     if addend is not None:
         x += tl.load(addend + row * width + column, column < width)
     tl.store(out + row * width + column, x, column < width)
@@ -62,7 +83,7 @@ def normalize(
     rows, width = x.shape
     out = step.empty(rows, width, dtype)
     copy = step.empty(rows, width, step.dtype) if narrow_copy else None
-    size = len(weight)
+    size, addend = len(weight), None if addend is None else addend.contiguous()
     block = power_of_two(size)
     together = max(1, 512 // block)
     runs = rows * (width // size)
@@ -115,18 +136,18 @@ def _normalize(
         tl.store(copy + at, y, inside)
 
 
-def rotation(step: Pass, dtype: torch.dtype, like: Tensor, rotary: Rotary) -> Tensor:
-    rows, pairs = step.shape.tokens, len(rotary.frequencies)
-    out = step.empty(rows, 2 * pairs, dtype)
-    frequencies = _frequencies(rotary.frequencies, out.device)
+def rotation(step: Pass, dtype: torch.dtype, like: Tensor, rotary: Rotary, rows: Rows) -> Tensor:
+    positions, pairs = step.places(rows).positions, len(rotary.frequencies)
+    out = step.empty(len(positions), 2 * pairs, dtype)
+    frequencies = constant(rotary.frequencies, torch.float32, out.device)
     block = power_of_two(pairs)
-    launch(_rotation, (rows,), step.positions, frequencies, out, float(rotary.scale), pairs, block, num_warps=2)
+    launch(_rotation, (len(out),), positions, frequencies, out, float(rotary.scale), pairs, block, num_warps=2)
     return out
 
 
 @cache  # graphs hold their addresses
-def _frequencies(frequencies: tuple[float, ...], device: torch.device) -> Tensor:
-    return torch.tensor(frequencies, dtype=torch.float32, device=device)
+def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device=device)
 
 
 @triton.jit
@@ -139,17 +160,17 @@ def _rotation(positions, frequencies, out, scale, PAIRS: tl.constexpr, BLOCK: tl
 
 
 def pool(step: Pass, dtype: torch.dtype, x: Tensor, poolings: tuple[Pooling, ...]) -> Tensor:
-    sequences, width = step.shape.sequences, x.shape[1]
+    sequences, width, x, records = step.shape.sequences, x.shape[1], x.contiguous(), step.records("read")
     out = step.empty(sequences, len(poolings) * width, dtype)
     for kind, part in zip(poolings, out.split(width, dim=1), strict=True):
-        launch(_pool, (sequences, blocks(width, 64)), x, step.tables, part, out.stride(0), width, kind, 32, 64)
+        launch(_pool, (sequences, blocks(width, 64)), x, records, part, out.stride(0), width, kind, 32, 64)
     return out
 
 
 @triton.jit
-def _pool(x, tables, out, stride, width, KIND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def _pool(x, records, out, stride, width, KIND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     await_inputs()
-    record, column = tables + tl.program_id(0) * RECORD + READ, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    record, column = records + tl.program_id(0) * RECORD, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     first, count = tl.load(record + FIRST).to(tl.int64), tl.load(record + COUNT)
     if KIND == "last":
         first += count - 1
