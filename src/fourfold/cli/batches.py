@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import logging
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
-from fourfold.errors import Error, InputError
+from fourfold.bulk import Result, attempt
+from fourfold.errors import InputError
 from fourfold.files.rows import Row
 
 _BATCH_CHARACTERS = 200_000  # ends a batch of long texts early, so that work is saved about as often as with short ones
 _NAMED_FAILURES = 20
+
+Call = Callable[[list[Row]], list[Result]]
 
 log = logging.getLogger("fourfold")
 
@@ -20,13 +23,10 @@ class BadRow(InputError):
         super().__init__(f"{row.place}: {row.problem}" if row.place else str(row.problem))
 
 
-def finished(
-    rows: Iterable[Row], call: Callable[[list[Row]], list[dict[str, Any]]], size: int, keep_going: bool
-) -> Iterator[list[Row]]:
+def finished(rows: Iterable[Row], call: Call, size: int, keep_going: bool, at_once: int = 1) -> Iterator[list[Row]]:
     """Batches with their results. Unless `keep_going`, the rows before a bad one are given and then it is raised."""
     failures = 0
-    for batch in _batches(rows, size):
-        _run(batch, call, keep_going)
+    for batch in _attempted(_batches(rows, size), call, keep_going, at_once):
         for index, row in enumerate(batch):
             if row.problem is None:
                 continue
@@ -39,6 +39,39 @@ def finished(
             if failures <= _NAMED_FAILURES:
                 log.warning("%s", BadRow(row))
         yield batch
+
+
+def _attempted(batches: Iterator[list[Row]], call: Call, keep_going: bool, at_once: int) -> Iterator[list[Row]]:
+    """In order. Several are under way at once where other processes do the work."""
+    if at_once == 1:
+        for batch in batches:
+            attempt(batch, call, keep_going)
+            yield batch
+        return
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    threads, begun = ThreadPoolExecutor(at_once), deque[tuple[list[Row], Future[None]]]()
+
+    def oldest(leaving: int) -> Iterator[list[Row]]:
+        while len(begun) > leaving:
+            batch, work = begun.popleft()
+            work.result()
+            yield batch
+
+    try:
+        while True:
+            try:
+                batch = next(batches, [])
+            except InputError:
+                yield from oldest(leaving=0)
+                raise
+            if not batch:
+                break
+            begun.append((batch, threads.submit(attempt, batch, call, keep_going)))
+            yield from oldest(leaving=at_once)
+        yield from oldest(leaving=0)
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
 
 
 def _batches(rows: Iterable[Row], size: int) -> Iterator[list[Row]]:
@@ -57,27 +90,3 @@ def _batches(rows: Iterable[Row], size: int) -> Iterator[list[Row]]:
         raise
     if batch:
         yield batch
-
-
-def _run(batch: list[Row], call: Callable[[list[Row]], list[dict[str, Any]]], keep_going: bool) -> None:
-    """Give each row its result or its problem. Unless `keep_going`, rows after the first bad one get neither."""
-    usable = []
-    for row in batch:
-        if row.problem is None:
-            usable.append(row)
-        elif not keep_going:
-            break
-    waiting = [usable]
-    while waiting:
-        if not (rows := waiting.pop()):
-            continue
-        try:
-            results = call(rows)
-        except Error as error:
-            if error.index is None:  # an option or the model is at fault, not a row
-                raise
-            rows[error.index].problem = error.reason
-            waiting += [rows[error.index + 1 :] if keep_going else [], rows[: error.index]]
-        else:
-            for row, result in zip(rows, results, strict=True):
-                row.result = result

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from fourfold.bulk import Role
 from fourfold.cli import options, terminal
 from fourfold.cli.batches import BadRow
 from fourfold.cli.inputs import Inputs
 from fourfold.cli.options import Option, chosen
-from fourfold.cli.tasks import Role
 
 if TYPE_CHECKING:
     from fourfold.analysis.check import Report, Speed

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from fourfold.bulk import Role
 from fourfold.cli.options import READING, Option, chosen
-from fourfold.cli.tasks import Role
 from fourfold.errors import InputError
 from fourfold.files.readers import TEXT_COLUMN, InputFile
 from fourfold.files.rows import Row, find_column, listed
@@ -86,9 +86,4 @@ class Inputs:
             fix = f"Name one with {option}." if column is None else "Add it, or remove the row."
             return f"There is no column {column or wanted[0]!r}. This row has {listed(row.columns) or 'none'}. {fix}"
         self.columns[role.name] = column
-        value = row.columns[column]
-        if value is None or (isinstance(value, str) and role.columns and not value.strip()):
-            return f"Column {column!r} is empty. Fill it in, or remove the row."
-        if not isinstance(value, str) and not (role.lists and isinstance(value, list)):
-            return f"Column {column!r} holds {value!r:.40}, which is not text. Store it as a string."
-        return None
+        return role.problem(column, row.columns[column])

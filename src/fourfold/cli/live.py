@@ -6,8 +6,9 @@ import logging
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
+from fourfold.bulk import conversation
 from fourfold.cli import terminal
-from fourfold.cli.tasks import Task, conversation
+from fourfold.cli.tasks import Task
 from fourfold.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def can_stream(task: Task, options: dict[str, Any]) -> bool:
 def reply(model: Model, task: Task, said: Any, **options: Any) -> str:
     """Print the answer to a prompt, or to a list of messages, and return it."""
     if not can_stream(task, options):
-        result = task.call(model, {"text": [said]}, **options)[0]
+        result = task.work.call(model, {"text": [said]}, **options)[0]
         terminal.write(task.show(result, model) + "\n")
         return result["text"]
     if task.name == "chat":

@@ -191,3 +191,8 @@ BULK = group(
     _flag("keep_going", "Give a bad row an error field and go on. The exit status is then 3."),
     Option("batch_size", "Inputs handed to the model, and saved, at a time.", "N", count),
 )
+CLUSTER = group(
+    "Cluster",
+    Option("ray", "Run on a Ray cluster that is already up: its address, or auto.", "ADDRESS"),
+    Option("workers", "Copies of the model, each with --threads cores. Default: all that fit.", "N", count),
+)

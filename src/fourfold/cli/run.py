@@ -11,11 +11,12 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 import fourfold
+from fourfold.bulk import Result, Texts
 from fourfold.cli import options, terminal
-from fourfold.cli.batches import BadRow, finished
+from fourfold.cli.batches import BadRow, Call, finished
 from fourfold.cli.inputs import Inputs, role_options
 from fourfold.cli.options import Option, chosen
-from fourfold.cli.tasks import Result, Task
+from fourfold.cli.tasks import Task
 from fourfold.errors import Error, InputError
 from fourfold.files.rows import Row
 
@@ -31,7 +32,8 @@ log = logging.getLogger("fourfold")
 
 def options_of(task: Task) -> tuple[Option, ...]:
     shared = (*options.SOURCE, *options.PRINTING, *options.BULK, *options.LOAD)
-    return options.MODEL, _TEXTS, *role_options(task.roles), *task.options, *shared
+    shared += () if task.name == "logits" else options.CLUSTER
+    return options.MODEL, _TEXTS, *role_options(task.work.roles), *task.options, *shared
 
 
 def run_task(task: Task, given: dict[str, Any]) -> int:
@@ -53,7 +55,7 @@ def _by_score(rows: list[Row]) -> list[Row]:
 class _Run:
     def __init__(self, task: Task, given: dict[str, Any]) -> None:
         self.task, self.given = task, given
-        self.inputs = Inputs(task.roles, given)
+        self.inputs = Inputs(task.work.roles, given)
         self.options = chosen(task.options, given)
         self.typed = not self.inputs.arguments and self.inputs.file.path is None and sys.stdin.isatty()
         self.ranked = task.name == "rerank" and "query" in self.inputs.fixed and "output" not in given
@@ -61,13 +63,15 @@ class _Run:
         self.cut_short = 0
         if self.best and not self.ranked:
             raise InputError("--top-k prints the best documents for one query. With --output, every row is kept.")
+        if "workers" in given and "ray" not in given:
+            raise InputError("--workers are processes on a Ray cluster. Name it with --ray, or use --threads.")
         if "output" not in given and given.keys() & {"overwrite", "result_prefix"}:
             raise InputError("--overwrite and --result-prefix are about a file. Name it with --output.")
 
     def to_screen(self) -> int:
         from fourfold.cli import live
 
-        streams = sys.stdout.isatty() and "json" not in self.given
+        streams = sys.stdout.isatty() and self.given.keys().isdisjoint({"json", "ray"})
         if self.task.name == "chat" and self.typed and "json" not in self.given and not self.inputs.file.has_columns:
             live.converse(self._load(), self.task, **self.options)
             return 0
@@ -104,7 +108,7 @@ class _Run:
             try:
                 with self._progress(output.rows, bar="json" not in self.given) as advance:
                     for batch in self._finished(model, rows, output.rows, advance):
-                        output.write(batch, (*self.task.fields, "error"), prefix)
+                        output.write(batch, (*self.task.work.fields, "error"), prefix)
                         if "json" in self.given:
                             self._print(model, batch, 0)
                 output.finish()
@@ -146,13 +150,25 @@ class _Run:
     def _finished(
         self, model: Model, rows: Iterable[Row], done: int, advance: Callable[[int], None]
     ) -> Iterator[list[Row]]:
-        def call(batch: list[Row]) -> list[Result]:
-            return self.task.call(model, self.inputs.texts(batch), **self.options)
+        with self._workers(model) as (run, at_once):
+            yield from self._numbered(rows, lambda batch: run(self.inputs.texts(batch)), at_once, done, advance)
 
-        size = 1 if self.typed else self.given.get("batch_size", self.task.batch_size)
-        for batch in finished(rows, call, size, "keep_going" in self.given):
+    def _workers(self, model: Model) -> AbstractContextManager[tuple[Callable[[Texts], list[Result]], int]]:
+        """What runs a batch, and how many it can take at once."""
+        if "ray" not in self.given:
+            return nullcontext((lambda texts: self.task.work.call(model, texts, **self.options), 1))
+        from fourfold.cluster.workers import crew
+
+        loading = chosen(options.LOAD, self.given)
+        return crew(self.given["ray"], self.task.name, model, self.given.get("workers"), loading, self.options)
+
+    def _numbered(
+        self, rows: Iterable[Row], call: Call, at_once: int, done: int, advance: Callable[[int], None]
+    ) -> Iterator[list[Row]]:
+        size = 1 if self.typed else self.given.get("batch_size", self.task.work.batch_size)
+        for batch in finished(rows, call, size, "keep_going" in self.given, at_once):
             for index, row in enumerate(batch, done):
-                if "index" in self.task.fields:
+                if "index" in self.task.work.fields:
                     row.result = {"index": index} | row.result
                 self.cut_short += row.result.get("finish_reason") == "length"
             yield batch

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import ExitStack
 from dataclasses import fields
 from typing import Any
 
@@ -56,17 +57,24 @@ _LIMITS = group(
     Option("prompt_chunk", "The most prompt tokens in a step while others are decoding. Default: 128.", "N", count),
 )
 _LOAD = tuple(option for option in options.LOAD if option.name != "adapter")
+_CLUSTER = group(
+    "Cluster",
+    Option("ray", "Run replicas on a Ray cluster that is already up: its address, or auto.", "ADDRESS"),
+    Option("replicas", "How many, each with --threads cores. Default: all that fit.", "N", count),
+)
 _LOGGING = group(
     "Output",
     Option("log_requests", "A line for each request, with none of its text.", form="flag"),
     Option("quiet", "Show no notices.", form="flag", short="q"),
 )
-OPTIONS = (_MODELS, _ADAPTER, *_LISTENING, *_ACCESS, *_LIMITS, *_LOAD, *_LOGGING)
+OPTIONS = (_MODELS, _ADAPTER, *_LISTENING, *_ACCESS, *_LIMITS, *_LOAD, *_CLUSTER, *_LOGGING)
 
 
 def run_serve(given: dict[str, Any]) -> int:
     if "models" not in given:
         raise InputError("Name at least one model, as in: fourfold serve HuggingFaceTB/SmolLM2-135M-Instruct")
+    if "replicas" in given and "ray" not in given:
+        raise InputError("--replicas run on a Ray cluster. Name it with --ray. One process already uses every core.")
     from fourfold import server
     from fourfold.server.catalog import split_name
 
@@ -88,7 +96,13 @@ def run_serve(given: dict[str, Any]) -> int:
             loading["adapter"] = folder
     if "shard" in given and os.environ.get("RANK", "0") != "0":  # which holds its share, and must not take the port
         server.load_models(given["models"], **loading)
-    with server.bind(settings, **chosen(_LISTENING, given)) as listener:
-        app = server.create_app(server.load_models(given["models"], **loading), settings, adapters)
+    with server.bind(settings, **chosen(_LISTENING, given)) as listener, ExitStack() as stack:
+        if "ray" in given:
+            from fourfold.cluster import placement, replicated
+
+            stack.enter_context(placement.connected(given["ray"]))
+            app = stack.enter_context(replicated(given["models"], given.get("replicas"), settings, adapters, **loading))
+        else:
+            app = server.create_app(server.load_models(given["models"], **loading), settings, adapters)
         server.serve(app, listener, given.get("drain_seconds", server.DRAIN_SECONDS))
     return 0

@@ -11,7 +11,7 @@ import fcntl
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
@@ -98,7 +98,8 @@ class Output:
         """Add finished rows. Their results have some of `fields`, each of which gets a column of its own."""
         with self._writing():
             if self._data is None:
-                self._start(_result_names(rows if self._writer.keeps_columns else [], fields, prefix))
+                columns = (column for row in rows for column in row.columns)
+                self._start(result_names(columns if self._writer.keeps_columns else [], fields, prefix))
             assert self._data is not None
             if clash := self._first_clash(rows):
                 index, column = clash
@@ -237,9 +238,9 @@ def _content(row: Row) -> bytes:
     return ascii(row.original if isinstance(row.original, str) else row.columns).encode()
 
 
-def _result_names(rows: list[Row], fields: tuple[str, ...], prefix: str) -> dict[str, str]:
+def result_names(columns: Iterable[str], fields: tuple[str, ...], prefix: str = "") -> dict[str, str]:
     """A column name for each field, apart from the input's. Many tools ignore case, so this does too."""
-    taken = {column.strip().casefold() for row in rows for column in row.columns}
+    taken = {column.strip().casefold() for column in columns}
     names = {}
     for field in fields:
         name = prefix + field

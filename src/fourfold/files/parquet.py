@@ -65,7 +65,7 @@ class Parquet(Writer):
         else:
             table, records = None, [row.columns | row.result for row in rows]
         for name in dict.fromkeys(name for record in records for name in record):
-            column = _array([record.get(name) for record in records])
+            column = column_of([record.get(name) for record in records])
             table = pa.table({name: column}) if table is None else table.append_column(name, column)
         assert table is not None
         stream = pa.BufferOutputStream()
@@ -93,7 +93,7 @@ class Parquet(Writer):
                 writer.write_table(pa.concat_tables(group))
 
 
-def _array(values: list[Any]) -> pa.Array:
+def column_of(values: list[Any]) -> pa.Array:
     """Values of one type keep it. A mixture becomes text, which loses nothing."""
     kinds = {type(value) for value in values if value is not None}
     if kinds == {np.ndarray}:

@@ -30,17 +30,12 @@ TASKS = ("chat", "generate", "translate", "summarize", "answer", "rerank", "clas
 Adapters = Mapping[str, tuple[str, Folder]]  # by name: the name of the model that it adapts, and its folder
 
 
-def load_models(sources: Iterable[str], **options: Any) -> dict[str, Model]:
+def load_models(sources: Iterable[str] | Mapping[str, str], **options: Any) -> dict[str, Model]:
     """Load each SOURCE or NAME=SOURCE, with the options of `fourfold.load`.
 
     `cache_memory` and `prefix_memory` are for all together: the models that have a decoder get equal shares.
     """
-    named: dict[str, str] = {}
-    for text in sources:
-        name, source = split_name(text)
-        if name in named:
-            raise InputError(f"Two models are called {name}. Give each a name of its own, as NAME=SOURCE.")
-        named[name] = source
+    named = sources if isinstance(sources, Mapping) else by_name(sources)
     checkpoints = {name: open_source("A model's source", source) for name, source in named.items()}
     if (sharing := sum(each.spec.decoder is not None for each in checkpoints.values())) > 1:
         options["cache_memory"] = options.get("cache_memory") or cache_bytes()
@@ -50,6 +45,16 @@ def load_models(sources: Iterable[str], **options: Any) -> dict[str, Model]:
     writers = [name for name, checkpoint in checkpoints.items() if can(checkpoint, "generate")] or named
     plain = options | {"speculate": False}
     return {name: load(source, **(options if name in writers else plain)) for name, source in named.items()}
+
+
+def by_name(sources: Iterable[str]) -> dict[str, str]:
+    named: dict[str, str] = {}
+    for text in sources:
+        name, source = split_name(text)
+        if name in named:
+            raise InputError(f"Two models are called {name}. Give each a name of its own, as NAME=SOURCE.")
+        named[name] = source
+    return named
 
 
 def split_name(text: str) -> tuple[str, str]:

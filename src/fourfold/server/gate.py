@@ -48,7 +48,7 @@ class _Reply:
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self.status, self.streams = message["status"], (b"content-type", EVENT_STREAM) in message["headers"]
-            message["headers"] = [*message["headers"], *_HEADERS]
+            message["headers"] = [*message["headers"], *(each for each in _HEADERS if each not in message["headers"])]
         elif not message.get("more_body"):
             self.complete = True
         await self._send(message)
