@@ -74,7 +74,8 @@ def load(
         prefix_cache: Whether a prompt reuses the cache of earlier ones that began alike. A folder adds the disk.
         speculate: Guess tokens ahead, which changes no result: "lookup" in the prompt, "self" with the model's own
             draft layers, or with a smaller model that has the same tokenizer, given as a name or a folder.
-        cache_memory: Bytes for all cached keys and values, as a number or as "2GB". By default a third of memory.
+        cache_memory: Bytes for all cached keys and values, as a number or as "2GB". By default a third of memory,
+            or on a GPU a share of what is free.
         prefix_memory: How much of that the prefix cache may keep. By default a quarter.
         prefix_disk: How much the prefix cache's folder may hold. By default 10 GiB.
         shard: Share out DeepSeek-V4.1's experts and tables among the processes that torchrun started. This returns in

@@ -1,6 +1,7 @@
 """The model run as it is written, in plain PyTorch: slow, and what the other backends are tested against."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from fourfold.backends.base import Settings
+from fourfold.backends.gpu_memory import RESIDENT_SHARE, USE_LESS, GuardedPages, explaining, free_bytes
 from fourfold.backends.machine import cache_bytes
 from fourfold.backends.threads import torch_threads
 from fourfold.batch import Batch
@@ -19,7 +21,7 @@ from fourfold.spec import to_json
 if TYPE_CHECKING:
     from fourfold.backends.shards import Shards
 
-_RESIDENT_SHARE = 0.8  # of a GPU's free memory, which packed weights may take
+_CACHE_SHARE = 0.5  # of what the weights leave free on a GPU. Plain attention over a long context needs much room
 
 
 class ReferenceBackend:
@@ -34,10 +36,12 @@ class ReferenceBackend:
 
             self.shards = shards.Shards(self.model, self.device, (to_json(checkpoint.spec), settings.precision))
             self.device = str(self.shards.device)
-        if checkpoint.in_place:
-            self._place(rounds_inputs=settings.precision != "float32")
-        else:
-            self.model.to(self.device, getattr(torch, settings.precision))
+        self._guard, promised = partial(explaining, self.device), 0
+        with self._guard(f"for {checkpoint.source} in {settings.precision}", "Free some of it, or use device='cpu'."):
+            if checkpoint.in_place:
+                promised = self._place(rounds_inputs=settings.precision != "float32")
+            else:
+                self.model.to(self.device, getattr(torch, settings.precision))
         if self.shards and self.shards.rank:
             with torch_threads(self.threads):
                 self.shards.hold()
@@ -45,11 +49,15 @@ class ReferenceBackend:
         self.adapter: Adapter | None = None
         dtype = getattr(torch, settings.kv, torch.float32)
         self.cache = KVCache(checkpoint.spec, dtype, self.device, settings.kv != "float32", settings.kv)
-        self.pages, self.windows = self.cache.pages, self.cache.windows
-        self.cache_bytes = cache_bytes()
+        self.pages, self.windows = (GuardedPages(each, self._guard) for each in (self.cache.pages, self.cache.windows))
+        on_cpu = self.device == "cpu"
+        self.cache_bytes = cache_bytes() if on_cpu else int((free_bytes(self.device) - promised) * _CACHE_SHARE)
 
-    def _place(self, rounds_inputs: bool) -> None:
-        """Every weight keeps its stored format. Packed ones move to a GPU as they are used, if all would fit."""
+    def _place(self, rounds_inputs: bool) -> int:
+        """Every weight keeps its stored format. Packed ones move to a GPU as they are used, if all would fit.
+
+        Gives the bytes that are yet to move.
+        """
         rank, processes = (self.shards.rank, self.shards.size) if self.shards else (0, 1)
         moving, needed = [], 0
         for name, weight in self.model.named_parameters():
@@ -61,15 +69,22 @@ class ReferenceBackend:
                     needed += weight.mapped.size // processes if weight.ndim > 2 else weight.mapped.size * (rank == 0)
             elif rank == 0 and not is_table:
                 weight.data = weight.data.to(self.device)
-        if self.device != "cpu" and needed < _RESIDENT_SHARE * torch.cuda.mem_get_info(self.device)[0]:
-            for weight in moving:
-                weight.home = self.device
+        if self.device == "cpu" or needed > RESIDENT_SHARE * free_bytes(self.device):
+            return 0
+        for weight in moving:
+            weight.home = self.device
+        return needed
+
+    def run(self, program: str, batch: Batch, adapter: Adapter | None = None) -> NDArray[np.float32]:
+        with self._guard("for this step", USE_LESS):
+            return self._run(program, batch, adapter)
 
     @torch.no_grad()
-    def run(self, program: str, batch: Batch, adapter: Adapter | None = None) -> NDArray[np.float32]:
+    def _run(self, program: str, batch: Batch, adapter: Adapter | None) -> NDArray[np.float32]:
         if adapter is not self.adapter:
-            self.model.adapt(adapter.updates() if adapter else {})
-            self.model.to(self.device)
+            updates = adapter.updates().items() if adapter else ()
+            # Moved first, so that running out of memory leaves the model with the adapter that it had.
+            self.model.adapt({name: (down.to(self.device), up.to(self.device)) for name, (down, up) in updates})
             self.adapter = adapter
         try:
             with torch_threads(self.threads), ops.intercepted(self.shards.run) if self.shards else nullcontext():

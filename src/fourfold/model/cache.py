@@ -46,11 +46,19 @@ class Pages:
         self.page_bytes = sum(self._sizes)
 
     def reserve(self, pages: int) -> None:
-        def grown(pool: Tensor) -> Tensor:
-            return torch.cat([pool, pool.new_zeros(max(0, pages - len(pool)), *pool.shape[1:])])
+        """One tensor at a time, since growing needs room for the old one too."""
 
-        for owner, (k, v) in self.tensors.items():
-            self.tensors[owner] = grown(k), grown(v)
+        def grown(pool: Tensor) -> Tensor:
+            if pages <= len(pool):
+                return pool
+            larger = pool.new_zeros(pages, *pool.shape[1:])
+            larger[: len(pool)] = pool
+            return larger
+
+        tensors = self.tensors
+        for owner in tensors:
+            tensors[owner] = grown(tensors[owner][0]), tensors[owner][1]
+            tensors[owner] = tensors[owner][0], grown(tensors[owner][1])
 
     def copy(self, source: int, target: int) -> None:
         for pool in self._pools():

@@ -45,8 +45,8 @@ class Asked:
         kv = self.kv or default_kv(precision, self.device)
         if in_place:  # its cache has formats of its own, which only an explicit float32 turns off
             kv = "float32" if self.kv == "float32" else "fp4"
-            for wrong in {precision, self.backend} & {"int8", "int4", "triton"}:
-                raise InputError(f"{source} runs as it is stored, and not with {wrong}. Leave that out.")
+            if precision in ("int8", "int4"):
+                raise InputError(f"{source} runs as it is stored, and not with {precision}. Leave that out.")
         return Settings(precision, kv, self.device, self.threads, self.shard)
 
     def open(self, checkpoint: Checkpoint) -> tuple[Backend, Settings]:
@@ -72,8 +72,8 @@ def choose_settings(
     chosen = choose_device("cpu" if device is None and integer and backend == "native" else device)
     if backend == "triton" and chosen == "cpu":
         raise InputError("The triton backend needs a GPU. On the CPU, use the native one.")
-    if backend == "triton" and asked_kv in PACKINGS:
-        raise InputError(f"The triton backend has no kernels for kv={kv!r}. Use the native one, or leave out kv.")
+    if backend == "triton" and shard:
+        raise InputError("The triton backend runs on one GPU. For shard, use the native one.")
     if backend == "native" and integer and chosen != "cpu":
         raise InputError(f"On a GPU, {precision} needs backend='triton'. Or use device='cpu'.")
     return Asked(backend, chosen, count, asked_precision, asked_kv, arguments.flag("shard", shard))
