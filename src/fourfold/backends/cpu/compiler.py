@@ -90,6 +90,7 @@ def _announce() -> None:
 def _linker() -> binding.LLJIT:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    linker = binding.create_lljit_compiler()
+    # The older linker maps a kernel's code and constants apart, and aborts if they land over 2 GiB from each other.
+    linker = binding.create_lljit_compiler(use_jit_link=True)
     linker._dispose = lambda: None  # idle threads may still be in its code while the interpreter shuts down
     return linker
