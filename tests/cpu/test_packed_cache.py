@@ -19,7 +19,7 @@ from fourfold.spec import Keys, Stack
 GENERATING = ["decoder", "encoder-decoder", "causal-encoder-decoder"]
 # The most that rounding may move normal vectors, as a share of their length.
 ROUNDING = {"int8": 0.0068, "fp8": 0.027, "fp4": 0.112}
-SHAPES = {"int8": (32, 80), "fp8": (32, 32), "fp4": (40, 9)}  # one for each format, since each compiles its own kernels
+SHAPES = {"int8": (9, 80), "fp8": (16, 16), "fp4": (40, 9)}  # one for each format, since each compiles its own kernels
 
 
 def spec_for(architecture, kv):
@@ -117,10 +117,10 @@ class _Silent(RandomCheckpoint):
 
 
 class _Loud(_Silent):
-    """The first channel of each is a thousand times the others."""
+    """One channel in sixteen is a thousand times the others."""
 
     def change(self, projection):
-        projection[::32] *= 1000
+        projection[::16] *= 1000
 
 
 @pytest.mark.parametrize("checkpoint", [_Silent, _Loud])

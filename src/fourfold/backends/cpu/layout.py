@@ -1,9 +1,9 @@
 """The bytes that a cache takes in a page.
 
 Attention is two matrix products whose weights are the keys and the values, so a page keeps each head's keys as
-[steps over channels, 16 tokens, 4 bytes], and its values as [runs of channels, steps over tokens, 16 channels, 4 bytes].
-If the format has units, what one is worth for each token follows them. Predicted keys end with the page's base: its
-codes, then its unit.
+[steps over channels, 16 tokens, 4 bytes], and its values as [runs, steps over tokens, 16 channels, 4 bytes]. If the
+format has units, what one is worth for each token follows them. Predicted keys end with the page's base: its codes,
+then its unit.
 """
 
 from dataclasses import dataclass

@@ -50,12 +50,9 @@ def _piece_count(thread: Thread, groups: Table, most: Table, behind: Value) -> V
     """With few queries and many keys in sight, each block has a softmax of its own, and `join` merges them."""
     count, keys, rows = groups.count // Group.WORDS, most[0], most[1]
     blocks = minimum(ceil_div(keys, KEY_BLOCK), ceil_div(behind + rows - 1, KEY_BLOCK) + 1)
-    few = (
-        (thread.threads > 1)
-        & (count <= _SPLIT_GROUPS * thread.threads)
-        & (count * rows <= _SPLIT_ROWS * thread.threads)
-    )
-    return select(few & (behind >= KEY_BLOCK) & (count * blocks * rows <= SPLIT_CAPACITY), maximum(blocks, 1), 1)
+    few = (count <= _SPLIT_GROUPS * thread.threads) & (count * rows <= _SPLIT_ROWS * thread.threads)
+    worthwhile = few & (thread.threads > 1) & (behind >= KEY_BLOCK)
+    return select(worthwhile & (count * blocks * rows <= SPLIT_CAPACITY), maximum(blocks, 1), 1)
 
 
 @kernel
