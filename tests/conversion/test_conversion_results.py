@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from tiny import TEXT
 
 import fourfold
@@ -173,3 +174,15 @@ def test_the_first_stored_format_still_opens():
     expected = json.loads((SAMPLES / "expected-1.json").read_text())
     scored = load(SAMPLES / "converted-1", precision="float32").score(expected["text"])
     np.testing.assert_allclose(scored.logprobs, expected["logprobs"], atol=1e-3)
+
+
+def test_a_bfloat16_model_keeps_its_precision_and_gets_maps_as_narrow(tiny, prose, tmp_path):
+    source = shutil.copytree(tiny("llama"), tmp_path / "source")
+    transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).save_pretrained(source)
+    result = fourfold.convert(source, tmp_path / "out", text=prose, minutes=0.5, key_dim=20, threads=1)
+    stored = load_file(result.folder / "model.safetensors")
+    assert result.report.precision == load(result.folder).precision == "bfloat16"
+    assert stored["decoder.layers.0.attention.query_map"].dtype == stored["tokens"].dtype == torch.bfloat16
+    native, reference = (load(result.folder, precision="float32", backend=each) for each in ("native", "reference"))
+    np.testing.assert_allclose(native.logits(TOKENS), reference.logits(TOKENS), atol=1e-4)
+    assert np.abs(load(result.folder, precision="int8").logits(TOKENS) - reference.logits(TOKENS)).mean() < 0.05

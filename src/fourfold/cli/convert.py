@@ -34,7 +34,7 @@ OPTIONS = (
         Option("boundary", "How many layers become the encoder. Default: the fewest that keep retrieval.", "N", count),
         Option("window", "Tokens for which a decoder layer keeps its own keys and values. Default: 128.", "N", count),
         Option("key_dim", "The width of the global cache's keys. Default: two and a half heads'.", "N", count),
-        Option("value_dim", "The width of its values. Default: four heads'.", "N", count),
+        Option("value_dim", "The width of its values. Default: three and a half heads'.", "N", count),
     ),
     *group(
         "Running",

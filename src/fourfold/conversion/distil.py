@@ -142,13 +142,19 @@ def divergence(student: Student, weights: Weights, segments: Sequence[Segment]) 
 
 
 def _batches(library: Library, boundary: int, length: int, clock: Deadline) -> Iterator[tuple[list[Segment], float]]:
-    """Each recorded token once, then those of new recordings. With how far the text is towards being worn out."""
+    """Each recorded token, and each plant once more; then those of new recordings. With the text's wear."""
     done = 0
     while True:
         segments = [
             Segment(recording, start, start + length)
             for recording in library.recordings
             for start in range(len(recording) - length, library.teacher.window - 1, -length)
+        ]
+        segments += [
+            Segment(recording, stop - length, stop)
+            for recording in library.recordings
+            for stop in recording.document.recalls
+            if stop - length >= library.teacher.window
         ]
         library.random.shuffle(segments)
         tokens, began = sum(map(len, library.recordings)), clock.spent

@@ -9,11 +9,15 @@ from fourfold.conversion.corpus import Corpus
 
 _TOKENS_PER_PLANT = 300
 _THINGS = ("code", "password", "number", "key", "PIN", "serial number", "ID", "magic number", "reference", "secret")
-_FACTS = (  # how it is stated, and how it is brought up again
-    (" The {thing} is {value}.", " The {thing} is {value}."),
+_NAMED_FACTS = (  # how it is stated, and how it is brought up again
     ("\nRemember that the {thing} of {name} is {value}.\n", "\nWhat is the {thing} of {name}? It is {value}.\n"),
     (" {name}'s {thing} was {value}.", " As we said, {name}'s {thing} was {value}."),
+    (" The {thing} given to {name} is {value}.", " The {thing} given to {name} is {value}."),
     ('\n{name} = "{value}"\n', '\nassert {name} == "{value}"\n'),
+)
+_FACTS = (
+    *_NAMED_FACTS,
+    (" The {thing} is {value}.", " The {thing} is {value}."),
     ("\nNote the {thing}: {value}. Keep {value} in mind.\n", "\nQuestion: What was the {thing}?\nAnswer: {value}\n"),
 )
 
@@ -22,6 +26,7 @@ _FACTS = (  # how it is stated, and how it is brought up again
 class Document:
     tokens: list[int]
     copied: list[int]  # in a planted repeat of random tokens, where the next one stood the first time; elsewhere 0
+    recalls: tuple[int, ...] = ()  # where each plant ends the second time
 
 
 def document(corpus: Corpus, length: int, window: int, random: Random, drill: bool = False) -> Document:
@@ -29,7 +34,9 @@ def document(corpus: Corpus, length: int, window: int, random: Random, drill: bo
 
     A `drill` has only the last kind, and many.
     """
-    tokens, copied = corpus.take(length), [0] * length
+    tokens, copied, recalls = corpus.take(length), [0] * length, []
+    # In half the documents, facts can be told apart only by a name.
+    alike = (random.choice(_NAMED_FACTS), random.choice(_THINGS)) if random.random() < 0.5 else None
     size = max(2, min(32, (length - window) // 8))
     vocabulary = sorted(set(tokens[len(corpus.start) :]))
     free = list(range(len(corpus.start) + 1, length - size + 1, size))  # where a plant may begin
@@ -47,15 +54,19 @@ def document(corpus: Corpus, length: int, window: int, random: Random, drill: bo
         elif kind == 1:
             stated = asked = tokens[first : first + random.randint(size // 4, size // 2)]
         else:
-            stated, asked = (corpus.encode(text)[:size] for text in _fact(corpus, tokens, random))
+            forms, thing = alike or (random.choice(_FACTS), random.choice(_THINGS))
+            words = {"thing": thing, "name": _name(corpus, vocabulary, random), "value": _value(random)}
+            stated, asked = (corpus.encode(form.format(**words))[:size] for form in forms)
         tokens[first : first + len(stated)], tokens[second : second + len(asked)] = stated, asked
-    return Document(tokens, copied)
+        recalls.append(second + len(asked))
+    return Document(tokens, copied, tuple(recalls))
 
 
-def _fact(corpus: Corpus, tokens: list[int], random: Random) -> list[str]:
-    words = [word for word in corpus.tokenizer.decode(random.choices(tokens, k=32)).split() if word.isalpha()]
-    name = max(words[:8], key=len, default="it").capitalize()[:12]
+def _name(corpus: Corpus, vocabulary: list[int], random: Random) -> str:
+    words = (corpus.tokenizer.decode([token]).strip() for token in random.choices(vocabulary, k=4))
+    return max(filter(str.isalpha, words), key=len, default="it").capitalize()
+
+
+def _value(random: Random) -> str:
     alphabet = random.choice(("0123456789", "0123456789", "0123456789ABCDEFGHJKMNPQRSTVWXYZ"))
-    value = "".join(random.choices(alphabet, k=random.randint(4, 7)))
-    thing = random.choice(_THINGS)
-    return [form.format(thing=thing, name=name, value=value) for form in random.choice(_FACTS)]
+    return "".join(random.choices(alphabet, k=random.randint(4, 7)))

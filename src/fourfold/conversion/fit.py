@@ -19,7 +19,7 @@ from fourfold.conversion.student import Design, Weights, features
 from fourfold.conversion.teacher import Recording, Teacher
 from fourfold.spec import Keys, Rotary
 
-_READING_SHARE = 0.6  # of the heads. The rest hardly look beyond the window, and a wider cache is worth more
+_READING_SHARE = 0.45  # of the heads. With more, or a wider cache, decoding on a CPU is slower than the original's
 _POSITION_PAIRS = 8
 # The weight of a token that nothing attends to, where the mean is 1: it must not be mistaken for one that matters.
 # The second is added for each feature and token, since uneven weights make little text count for even less.

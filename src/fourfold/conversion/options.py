@@ -17,7 +17,7 @@ from fourfold.tasks.arguments import count, describe
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 _WINDOW = 128
-_KEY_HEADS, _VALUE_HEADS = 2.5, 4  # the global cache's widths, in those of a head
+_KEY_HEADS, _VALUE_HEADS = 2.5, 3.5  # the global cache's widths, in those of a head
 _LEAST_CONTEXT, _LEAST_WIDTH = 32, 8
 
 

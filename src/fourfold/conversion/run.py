@@ -39,7 +39,7 @@ FORMAT_VERSION = 1  # of the report's file
 Text = Literal["given", "generated", "given and generated"]
 
 # Shares of the time that is left when each stage begins.
-_WRITING, _LEARNING, _SEARCHING, _RECORDING = 0.25, 0.83, 0.25, 0.5
+_WRITING, _LEARNING, _SEARCHING, _RECORDING = 0.25, 0.85, 0.25, 0.5
 _MARGIN, _MARGIN_SECONDS = 0.02, 2  # for a process to start and end in
 _PACKING_RATE, _COMPILING_SECONDS = 4e7, 8  # weights a second, to save and pack them; and new kernels
 _SEARCH_TOKENS = 12_000
@@ -84,7 +84,7 @@ def convert(
         boundary: How many layers become the encoder. By default, the fewest that keep retrieval.
         window: The tokens for which each decoder layer keeps its own keys and values. By default 128.
         key_dim: The width of the global cache's keys. By default that of two and a half heads.
-        value_dim: That of its values. By default four heads'.
+        value_dim: That of its values. By default that of three and a half.
         threads: By default, the cores that this process may use.
         overwrite: Replace a model that `out` holds.
     """

@@ -55,8 +55,9 @@ def files(original: Checkpoint, design: Design, window: int, new: Weights) -> Fi
     weights["memories.0.input.bias"] = new["memory_bias"]
     for name, weight in new.items():
         index, dot, rest = name.partition(".")
-        if dot:
-            weights[f"{layer(index)}.attention.{rest}"] = weight
+        if dot:  # the maps are read for every token, so they are no wider than the model's other matrices
+            narrow = rest.endswith("_map") and original.precision == "bfloat16"
+            weights[f"{layer(index)}.attention.{rest}"] = weight.bfloat16() if narrow else weight
     config = config_for(converted_spec(original.spec, design, window)) | {"dtype": original.precision}
     return _tokenizer_files(original) | {
         "generation_config.json": as_json(original.generation),

@@ -19,13 +19,13 @@ _TOKEN_BEFORE = Visibility(behind=1, ahead=-1)
 @ops.op
 def map_heads(
     x: Tensor,  # [rows, heads * inputs]
-    weight: Tensor,  # [chosen, inputs, outputs]
+    table: Tensor,  # [chosen, inputs, outputs]
     bias: Tensor,  # [chosen, outputs]
     chosen: tuple[int, ...],
 ) -> Tensor:  # [rows, chosen * outputs]
     """A linear map of its own for each of some heads."""
-    heads = x.float().unflatten(1, (x.shape[1] // weight.shape[1], weight.shape[1]))[:, list(chosen)]
-    return (torch.einsum("thi,hio->tho", heads, weight.float()) + bias).flatten(1)
+    heads = x.float().unflatten(1, (x.shape[1] // table.shape[1], table.shape[1]))[:, list(chosen)]
+    return (torch.einsum("thi,hio->tho", heads, table.float()) + bias).flatten(1)
 
 
 @ops.op

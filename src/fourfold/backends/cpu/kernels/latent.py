@@ -1,9 +1,11 @@
 """The kernels round a converted decoder's attention to its global cache."""
 
-from fourfold.backends.cpu.kernels.functions import LOG2_E, exp2
+from fourfold.backends.cpu.kernels.functions import LOG2_E, exp2, widen_bfloat16
 from fourfold.backends.cpu.kernels.step import Bytes, Float, Floats, Matrix, Table, Thread, kernel
 from fourfold.backends.cpu.language import (
+    F16,
     F32,
+    I16,
     I32,
     Pointer,
     Value,
@@ -34,14 +36,15 @@ def map_heads(
     inputs: Value,
     outputs: Value,
     x: Matrix,
-    weight: Floats,
+    table: Bytes,
     bias: Floats,
     out: Matrix,
     *,
     unroll: int,  # divides `inputs`
+    dtype: str,
 ) -> None:
     """The sums stay in the output, so that a lone token reads the weights once, in the order in which they lie."""
-    lanes = current.target.lanes
+    lanes, weight = current.target.lanes, table.view({"float32": F32, "float16": F16, "bfloat16": I16}[dtype])
     for task in thread.share(ceil_div(rows.count, _ROWS) * heads):
         head, first = task % heads, task // heads * _ROWS
         for row in loop(first, minimum(first + _ROWS, rows.count)):
@@ -54,7 +57,8 @@ def map_heads(
                 for column, mask in vectors(outputs, lanes):
                     total = (sums + column).load(lanes, mask)
                     for factor, line in zip(factors, lines, strict=True):
-                        total = fma(factor, (line + column).load(lanes, mask), total)
+                        stored = (line + column).load(lanes, mask)
+                        total = fma(factor, widen_bfloat16(stored) if dtype == "bfloat16" else stored.to(F32), total)
                     (sums + column).store(total, mask)
 
 

@@ -18,11 +18,14 @@ def _integers(lowering: Lowering, numbers: Iterable[int]) -> int:
 
 @lowers("map_heads")
 def _map_heads(lowering: Lowering, step: Step) -> None:
-    given, (heads, inputs, outputs) = step.arguments, step.arguments["weight"].shape
+    given, (heads, inputs, outputs) = step.arguments, step.arguments["table"].shape
     sizes = heads, _integers(lowering, given["chosen"]), inputs, outputs
-    weights = lowering.weight(step, "weight"), lowering.weight(step, "bias")
+    table = lowering.bundle.array(step, "table")
+    weights = table.address, lowering.weight(step, "bias")
     arguments = lowering.rows(given["x"].rows), *sizes, given["x"], *weights, step.output
-    lowering.call(latent.map_heads, *arguments, work=heads * inputs * outputs, unroll=math.gcd(inputs, 8))
+    lowering.call(
+        latent.map_heads, *arguments, work=heads * inputs * outputs, unroll=math.gcd(inputs, 8), dtype=table.dtype
+    )
 
 
 @lowers("blend")
