@@ -49,7 +49,7 @@ def write(folder: Path) -> None:
 
 
 def fill(store: Any, caches: dict[str, Any], pages: int) -> None:
-    """Pages of valid random rows, since a real prefill of the longest context would take most of an hour."""
+    """Pages of valid random rows, since a real prefill of the longest context would take many minutes."""
     import torch
 
     from fourfold.model.formats import FORMATS
@@ -61,6 +61,10 @@ def fill(store: Any, caches: dict[str, Any], pages: int) -> None:
         parts.append(rows[random.integers(len(rows), size=(pages, PAGE_TOKENS // keys.ratio))].reshape(pages, -1))
     store.reserve(pages)
     store.write(range(pages), np.hstack(parts))
+
+
+def shards_of(model: Any) -> list[Any]:
+    return list({id(place.file): place.file for place in model.checkpoint.mapped.places.values()}.values())
 
 
 def weight_bytes(model: Any, step: Step) -> int:
@@ -75,6 +79,8 @@ def weight_bytes(model: Any, step: Step) -> int:
 def decode(folder: Path) -> None:
     model: Any = fourfold.load(folder, device="cpu")
     backend, spec, random = model.engine.backend, model.checkpoint.spec, np.random.default_rng(0)
+    for shard in shards_of(model):
+        shard[:: mmap.PAGESIZE].sum()  # so that all the experts are in memory
     pages = list(range(pages_for(max(CONTEXTS) + 1)))
     fill(backend.pages, spec.caches("own"), len(pages))
     fill(backend.windows, spec.caches("window"), 16)
@@ -92,7 +98,7 @@ def decode(folder: Path) -> None:
 
     plan = backend.bundle.plan("tokens")
     size, head = sum(weight_bytes(model, step) for step in plan), weight_bytes(model, plan[-1])
-    limit = bytes_per_second(size, model.settings.threads)
+    limit = max(bytes_per_second(2**power, model.settings.threads) for power in (28, 29, 30))  # it varies
     print(
         f"A token reads {size / 1e9:.2f} GB of weights ({head / 1e9:.2f} in the head), at most {limit / 1e9:.1f} GB/s."
     )
@@ -124,7 +130,7 @@ def capped(folder: Path) -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (CAP_BYTES, CAP_BYTES))
     model: Any = fourfold.load(folder, device="cpu")
     backend, shards, steps = model.engine.backend, sorted(folder.glob("*.safetensors")), []
-    regions, run = {place.file.base.obj for place in model.checkpoint.mapped.places.values()}, backend.run
+    regions, run = [shard.base.obj for shard in shards_of(model)], backend.run
 
     def from_disk(*arguments: Any) -> Any:
         for region in regions:
