@@ -11,6 +11,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+from array import array
 from pathlib import Path
 from statistics import median
 from time import monotonic_ns, perf_counter
@@ -85,7 +86,7 @@ def decode(folder: Path) -> None:
     fill(backend.pages, spec.caches("own"), len(pages))
     fill(backend.windows, spec.caches("window"), 16)
     program, windows = backend.program("tokens"), [page % 16 for page in pages]
-    program.times = np.zeros(len(program.calls), np.int64)
+    program.times = array("q", [0]) * len(program.calls)
     times: dict[int, list[np.ndarray]] = {context: [] for context in CONTEXTS}
     for _ in range(ROUNDS):  # in turn, so that any drift of the machine's speed falls on all alike
         for context in CONTEXTS:

@@ -2,6 +2,7 @@
 
 import struct
 import time
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -42,7 +43,7 @@ def _views(call: Call | Fallback) -> Iterator[View]:
 class Program:
     def __init__(self, lowering: Lowering, team: Team) -> None:
         self.lowering, self.team, self.calls = lowering, team, lowering.calls
-        self.times: NDArray[np.int64] | None = None  # set it to have the clock noted after each call
+        self.times: array[int] | None = None  # set it to have the clock noted after each call
         self._capacity: dict[Rows, int] = {"tokens": 0, "read": 0, "sequences": 0}
         self._kept: set[Value] = set()
         self._work = sum(call.work for call in self.calls if isinstance(call, Call))
@@ -59,7 +60,7 @@ class Program:
         for stop in self._stops:
             for first in range(start, stop, slice_steps):
                 steps, count = self._steps_address + first * STEP_WORDS * 8, min(slice_steps, stop - first)
-                times = 0 if self.times is None else self.times.ctypes.data + 8 * first
+                times = 0 if self.times is None else self.times.buffer_info()[0] + 8 * first
                 self.team.run(steps, count, words.buffer_info()[0], self.lowering.scratch_bytes, times)
             if stop < len(self.calls):
                 self._run_in_pytorch(self.calls[stop], batch)
