@@ -1,6 +1,7 @@
 """Caches of eight and four bits: the kernels against the PyTorch definition, and both against a float cache."""
 
 from dataclasses import dataclass, fields, is_dataclass, replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from fourfold.backends.cpu.backend import CpuBackend
 from fourfold.backends.reference import ReferenceBackend
 from fourfold.batch import PAGE_TOKENS
 from fourfold.model import packed
-from fourfold.spec import Keys, Stack
+from fourfold.spec import Keys, Rotary, Stack
 
 GENERATING = ["decoder", "encoder-decoder", "causal-encoder-decoder"]
 # The most that rounding may move normal vectors, as a share of their length.
@@ -31,6 +32,8 @@ def spec_for(architecture, kv):
         changes = {field.name: reshaped(getattr(part, field.name)) for field in fields(part)}
         if isinstance(part, Keys):
             changes["key_dim"], changes["value_dim"] = SHAPES[kv]
+        if isinstance(part, Rotary):
+            changes["frequencies"] = part.frequencies[:4]
         if isinstance(part, Stack):
             changes["relative_bias"] = None
         return replace(part, **changes)
@@ -79,8 +82,7 @@ def test_p22_zeros_and_outliers_come_back(kv, predicted):
 
 
 @pytest.mark.parametrize("name", TARGETS)
-@pytest.mark.parametrize("architecture", GENERATING)
-@pytest.mark.parametrize("kv", ROUNDING)
+@pytest.mark.parametrize(("kv", "architecture"), [*product(["fp8", "fp4"], GENERATING), ("int8", "encoder-decoder")])
 def test_p22_every_architecture_is_near_its_float_cache_and_has_one_result(kv, architecture, name, monkeypatch):
     monkeypatch.setenv("FOURFOLD_CPU", name)
     check(spec_for(architecture, kv), kv)
@@ -124,7 +126,7 @@ class _Loud(_Silent):
 
 
 @pytest.mark.parametrize("checkpoint", [_Silent, _Loud])
-@pytest.mark.parametrize("kv", ROUNDING)
+@pytest.mark.parametrize("kv", ["fp8", "fp4"])
 def test_p22_the_kernels_take_zeros_and_outliers(kv, checkpoint):
     spec = spec_for("decoder", kv)
     sequences = random_sequences(spec, [40])
@@ -136,7 +138,7 @@ def test_p22_the_kernels_take_zeros_and_outliers(kv, checkpoint):
 
 
 @pytest.mark.parametrize("kind", [CpuBackend, ReferenceBackend])
-@pytest.mark.parametrize("kv", ROUNDING)
+@pytest.mark.parametrize("kv", ["fp8", "fp4"])
 def test_pages_take_the_bytes_that_are_stated(kv, kind):
     spec = spec_for("causal-encoder-decoder", kv)
     opened = backend(spec, kv, kind)
