@@ -131,6 +131,7 @@ def test_the_command_takes_several_files_or_none(tiny, tmp_path, capsys):
         ("llama", {"minutes": float("nan")}, "minutes must be a number above 0"),
         ("llama", {"text": "absent.txt"}, "is not a file"),
         ("llama", {"text": "/dev/null"}, "holds no text"),
+        ("llama", {"text": __file__, "encoding": "runes"}, "not a text encoding"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(tiny, tmp_path, family, options, message):

@@ -28,6 +28,7 @@ OPTIONS = (
         "text", "Plain text, or a table of texts or chats. Default: the model writes its own.", "FILE", form="repeated"
     ),
     Option("more_text", "More files, after --text.", "FILE...", form="arguments"),
+    Option("encoding", "That of the files. Default: utf-8.", "NAME"),
     Option("minutes", "The time for all of it, the report included. Default: 10.", "N", real),
     *group(
         "Shape",

@@ -58,9 +58,9 @@ class Corpus:
             yield from self.encode(passage)
 
 
-def read(checkpoint: Checkpoint, path: Path, most: int) -> str:
+def read(checkpoint: Checkpoint, path: Path, most: int, encoding: str = "utf-8") -> str:
     """About the first `most` characters of a file's text."""
-    file = InputFile(path)
+    file = InputFile(path, encoding=encoding)
     rows = (_text_of(checkpoint, row) + "\n\n" for row in file.rows())
     parts, size = [], 0
     try:

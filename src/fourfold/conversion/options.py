@@ -12,7 +12,7 @@ from pathlib import Path
 from fourfold.errors import InputError, TaskError
 from fourfold.families import Checkpoint
 from fourfold.tasks.abilities import tokenizer_of
-from fourfold.tasks.arguments import count, describe
+from fourfold.tasks.arguments import count, describe, string
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -74,6 +74,14 @@ def seconds_of(minutes: object) -> float:
     if isinstance(minutes, bool) or not isinstance(minutes, Real) or not 0 < float(minutes) < math.inf:
         raise InputError(f"minutes must be a number above 0, not {minutes!r}.")
     return 60 * float(minutes)
+
+
+def encoding_of(name: object) -> str:
+    try:
+        "".encode(string(name, "encoding"))
+    except LookupError:
+        raise InputError(f"{name!r} is not a text encoding. Name one, such as utf-8 or cp1252.") from None
+    return str(name)
 
 
 def path_of(name: str, value: object) -> Path:

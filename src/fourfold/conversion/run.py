@@ -68,6 +68,7 @@ def convert(
     out: Folder,
     *,
     text: Folder | Iterable[Folder] | None = None,
+    encoding: str = "utf-8",
     minutes: float = 10,
     boundary: int | None = None,
     window: int | None = None,
@@ -80,6 +81,7 @@ def convert(
 
     Args:
         text: Files to fit on, of which an eighth is held out for the report. By default the model writes its own.
+        encoding: That of the files.
         minutes: The time for all of it, once the model is downloaded.
         boundary: How many layers become the encoder. By default, the fewest that keep retrieval.
         window: The tokens for which each decoder layer keeps its own keys and values. By default 128.
@@ -96,7 +98,7 @@ def convert(
     if path.exists() and os.path.samefile(path, checkpoint.folder):
         raise InputError(f"{out} is the model that is to be converted. Choose another folder.")
     most = max(_LEAST_READ, int(_READ_A_SECOND * seconds * threads)) // max(1, len(files))
-    sources = [corpus.passages([corpus.read(checkpoint, file, most)]) for file in files]
+    sources = [corpus.passages([corpus.read(checkpoint, file, most, options.encoding_of(encoding))]) for file in files]
     with ExitStack() as stack:
         folder = RunFolder(path, {})
         folder.claim(stack, arguments.flag("overwrite", overwrite))

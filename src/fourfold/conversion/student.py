@@ -16,11 +16,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from fourfold.batch import Batch, Span
-from fourfold.conversion.teacher import Recording, Teacher, turns
+from fourfold.conversion.teacher import Frozen, Recording, Teacher, turns
 from fourfold.model import ops
 from fourfold.model.latent import blend, map_heads
 from fourfold.spec import Keys, Visibility
-from fourfold.training.kernels import Kernels
 
 # Those that a conversion adds: "memory", "memory_bias", and each layer's after its number, as in "18.query_map".
 Weights = dict[str, Tensor]
@@ -63,7 +62,7 @@ class Student:
         teacher, design = self.teacher, self.design
         batch = Batch([Span([0] * (each.stop - each.start), range(0), each.start) for each in segments])
         rotation, far_rotation = teacher.turns[batch.positions], self.turns[batch.positions]
-        with Kernels(torch.float32).running():
+        with Frozen().running():
             entries = [self._entries(weights, segment) for segment in segments]
             x = torch.cat([each.recording.states[design.boundary][each.start : each.stop] for each in segments])
             for index in range(design.boundary, len(teacher.layers)):

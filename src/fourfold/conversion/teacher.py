@@ -28,6 +28,29 @@ def turns(rotary: Rotary, positions: int) -> Tensor:
     return ops.rotation(torch.empty(0), Batch([Span([0] * positions, range(0))]), rotary, "tokens")
 
 
+class Frozen(Kernels):
+    """Training's ops in float32, for a model whose matrices learn nothing and may be stored in 16 bits."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.float32)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, scale: float = 1.0) -> Tensor:
+        return _Widened.apply(x if scale == 1 else x * scale, weight, bias)
+
+
+class _Widened(torch.autograd.Function):
+    """Widens the matrix in each pass, where autograd would keep every layer's widened one between the two."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.weight = weight
+        return functional.linear(x, weight.float(), None if bias is None else bias.float())
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient @ context.weight.float(), None, None
+
+
 class Habits:
     """How one layer's heads attend beyond the window, summed over documents. The first token is left out."""
 
@@ -98,7 +121,7 @@ class Teacher:
         """`study` adds to the habits of the layers from the first boundary up, which takes a little longer."""
         recording, rotation = Recording(document), self.turns[: len(document.tokens)]
         x = self.model.tokens[torch.tensor(document.tokens)].float()
-        with Kernels(torch.float32).running():
+        with Frozen().running():
             for index in range(len(self.layers)):
                 plain_q, plain_k, v = self.project(index, x)
                 if index in boundaries:
