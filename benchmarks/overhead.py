@@ -1,13 +1,13 @@
 """What profiling adds to the time of the work that it watches: `python -m benchmarks.overhead [--seconds N]`.
 
-Watched and plain runs take turns, each going first half of the time. The figure is the median of the pairs' ratios.
+Watched and plain runs take turns, each going first half of the time. Other processes only ever add time, so the
+figure compares the lower quartiles. The medians are given too.
 """
 
 import argparse
-import os
 from collections.abc import Callable
-from statistics import median, quantiles
-from time import perf_counter
+from statistics import quantiles
+from time import monotonic_ns, perf_counter
 
 import fourfold
 from fourfold.analysis.cost.workloads import main_head, positions_read
@@ -15,66 +15,62 @@ from fourfold.analysis.profiling import runs
 from fourfold.analysis.profiling.conditions import built_in_prompts
 from fourfold.analysis.profiling.recorder import recording
 from fourfold.engine import Input
+from fourfold.engine.requests import Job
 
 _SMOL, _T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
 _INT8, _REFERENCE = {"precision": "int8"}, {"precision": "float32", "backend": "reference"}
 # The model, how it is loaded, and the tokens read and written. The shorter a step is, the more watching it costs.
 CASES = {
-    "SmolLM2 prefill, 128 tokens": (_SMOL, _INT8, 128, 1),
-    "SmolLM2 decode": (_SMOL, _INT8, 1, 12),
-    "t5-small, greedy": (_T5, _INT8, 16, 24),
+    "SmolLM2 prefill, 64 tokens": (_SMOL, _INT8, 64, 1),
+    "SmolLM2 decode": (_SMOL, _INT8, 1, 6),
+    "t5-small, greedy": (_T5, _INT8, 16, 12),
     "MiniLM, one query": ("sentence-transformers/all-MiniLM-L6-v2", _INT8, 12, 0),
-    "t5-small, reference backend": (_T5, _REFERENCE, 16, 4),
+    "t5-small, reference backend": (_T5, _REFERENCE, 8, 3),
 }
 
 
-def ratios(model: fourfold.Model, length: int, new: int, seconds: float) -> list[float]:
+def times(model: fourfold.Model, length: int, new: int, seconds: float) -> tuple[list[float], list[float]]:
+    """The seconds that a profile reports for each run, and those of the same run when nothing watches."""
     prompts, engine, spec = built_in_prompts(model.checkpoint, length, 1), model.engine, model.checkpoint.spec
+    head, inputs = main_head(spec), [Input(prompts[0], positions_read(spec, length))]
+    options = runs.greedy(model, new, "any") if new else None
+    plain_run = engine.backend.run
+    with recording(engine.backend, "cpu") as steps:
+        watched_run = engine.backend.run
 
-    def plain() -> None:
-        if new:
-            engine.generate(prompts, runs.greedy(model, new, os.urandom(8).hex()))
-        else:
-            engine.forward(main_head(spec), [Input(prompts[0], positions_read(spec, length))])
+        def plain() -> float:
+            engine.backend.run = plain_run
+            start = monotonic_ns()
+            if options:
+                engine.driver.run(Job(engine.program, None, engine.prepare(prompts, options)[0]))
+            else:
+                engine.forward(head, inputs)
+            return monotonic_ns() - start
 
-    def timed(work: Callable[[], object]) -> float:
-        start = perf_counter()
-        work()
-        return perf_counter() - start
+        def watched() -> float:
+            engine.backend.run = watched_run
+            run = runs.generate(model, "", prompts, options, steps) if options else runs.forward(model, prompts, steps)
+            return run.turns[-1].end - run.start
 
-    def without() -> float:
-        plain()
-        return timed(plain)
-
-    def watched() -> float:
-        with recording(engine.backend, "cpu") as steps:
-
-            def work() -> object:
-                if new:
-                    return runs.generate(model, "", prompts, runs.greedy(model, new, os.urandom(8).hex()), steps)
-                return runs.forward(model, prompts, steps)
-
-            work()  # as a profile's first run is not timed
-            return timed(work)
-
-    found: list[float] = []
-    end = perf_counter() + seconds
-    while perf_counter() < end or len(found) < 4:
-        times = {run: run() for run in ((watched, without) if len(found) % 2 else (without, watched))}
-        found.append(times[watched] / times[without])
-    return found
+        found: dict[Callable[[], float], list[float]] = {watched: [], plain: []}
+        watched()
+        end = perf_counter() + seconds
+        while perf_counter() < end:
+            for run in (watched, plain, plain, watched):
+                found[run].append(run() / 1e9)
+    return found[watched], found[plain]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead", description=__doc__)
     parser.add_argument("--seconds", type=float, default=10, help="for each case")
-    seconds = parser.parse_args().seconds
+    parser.add_argument("--threads", type=int)
+    arguments = parser.parse_args()
     for title, (source, options, length, new) in CASES.items():
-        found = ratios(fourfold.load(source, device="cpu", **options), length, new, seconds)
-        low, _, high = (each - 1 for each in quantiles(found))
-        print(
-            f"{title}: {median(found) - 1:+.1%} (quartiles {low:+.1%} to {high:+.1%}, {len(found)} pairs)", flush=True
-        )
+        model = fourfold.load(source, device="cpu", threads=arguments.threads, prefix_cache=False, **options)
+        watched, plain = times(model, length, new, arguments.seconds)
+        low, middle, _ = (ours / theirs - 1 for ours, theirs in zip(quantiles(watched), quantiles(plain), strict=True))
+        print(f"{title}: {low:+.1%} of {quantiles(plain)[0] * 1e3:.2f} ms (medians {middle:+.1%}, {len(plain)} pairs)")
 
 
 if __name__ == "__main__":

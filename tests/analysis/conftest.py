@@ -18,6 +18,8 @@ def folder(tiny, tmp_path_factory):
     def saved(name):
         if name == "deepseek":
             return random_checkpoint.write(tmp_path_factory.mktemp(name))
+        if name == "converted":
+            return Path(__file__).parents[1] / "conversion" / "samples" / "converted-1"
         if name in ("gemma3n_text", "gemma4_text"):
             with pytest.MonkeyPatch.context() as patch:
                 patch.syspath_prepend(Path(__file__).parents[1] / "families")

@@ -18,7 +18,7 @@ from fourfold.batch import PAGE_TOKENS, Batch, Span
 from fourfold.model import ops
 from fourfold.spec import Visibility
 
-GENERATORS = ("gpt2", "gemma3_text", "t5", "ced", "gemma3n_text", "gemma4_text", "deepseek")
+GENERATORS = ("gpt2", "gemma3_text", "t5", "ced", "converted", "gemma3n_text", "gemma4_text", "deepseek")
 ATTENTION = ("attend", "attend_sparse", "attend_block", "select_entries")
 IDS = list(range(5, 150))
 
@@ -88,14 +88,15 @@ def test_prefill_flops_are_those_of_pytorchs_counter(folder, name, replay):
             model.engine.backend.run("tokens", Batch([Span([0], range(1), 0, [0], None, length, [1, 2])]))
         flops -= first
     assert flops["weights"] == pytest.approx(length * (found.prefill - found.prefill_attention), rel=1e-12)
-    if name != "deepseek":  # its plain form multiplies the padding of a selection too
+    if name not in ("converted", "deepseek"):  # their plain forms multiply padding too, until there are enough keys
         # PyTorch weighs a lone key's value with no matrix product, so each head's first query is half counted.
         assert 0 <= round(length * found.prefill_attention) - flops["attention"] < 0.003 * flops["attention"]
 
 
 @pytest.mark.parametrize("name", GENERATORS)
 def test_decode_flops_are_those_of_pytorchs_counter(folder, name):
-    model, length = reference(folder(name)), 9  # past every window, and with DeepSeek's selections full
+    # Past every window. DeepSeek's selections are full by 9, and its plain form scores past its pool from 10.
+    model, length = reference(folder(name)), 9 if name in ("deepseek", "t5") else 30
     prompt, new = (IDS[:length], length) if name == "t5" else (IDS[: length - 1], 2)
     totals = []
     for tokens in (new - 1, new):

@@ -130,7 +130,7 @@ def test_the_slices_of_a_trace_nest(folder, tmp_path):
         found = [
             (each["ts"], each["ts"] + each["dur"]) for each in slices if (each["cat"], each["tid"]) == (kind, track)
         ]
-        assert all(stop <= start + 1e-6 for (_, stop), (start, _) in pairwise(found))
+        assert all(stop <= start for (_, stop), (start, _) in pairwise(found))
         return found
 
     assert (len(spans("run")), len(spans("step")), len(spans("request", 3))) == (2, 1 + 6, 1 + 6)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fourfold.backends import Backend
-from fourfold.backends.plan import Plan, Step, Weight
+from fourfold.backends.plan import Plan, Step, Value, Weight
 from fourfold.batch import Batch
 from fourfold.families import Adapter
 
@@ -35,11 +36,11 @@ class Ran:
     program: str
     batch: Batch
     start: int
-    end: int = 0
-    pages: Sequence[tuple[Sequence[int], Sequence[int]]] = ()  # copies of each span's two tables, which are reused
+    end: int
+    pages: Sequence[tuple[Sequence[int], Sequence[int]]]  # copies of each span's two tables, which are reused
     plan: Plan | None = None  # None: the model's own
     labels: Sequence[Label] = ()
-    clocks: Sequence[int] | NDArray[np.int64] = ()  # before the first of those, and after each
+    clocks: Sequence[int] = ()  # before the first of those, and after each
     routes: Sequence[Output] = ()  # for each "experts" step
 
 
@@ -58,78 +59,82 @@ def step_name(step: Step) -> str:
 @contextmanager
 def recording(backend: Backend, device: str) -> Iterator[list[Ran]]:
     """Gives a list that every step of the backend is added to."""
-    steps: list[Ran] = []
-    watch: Callable[..., Output] = _whole
-    if hasattr(backend, "bundle"):
-        watch = _Kernels(backend).run
-    elif device == "cpu":  # on a GPU, an op returns before its work is done
-        watch = _Ops(backend).run
-    plain, standing_in = backend.run, vars(backend).get("run")
-
-    def run(program: str, batch: Batch, adapter: Adapter | None = None) -> Output:
-        ran = Ran(program, batch, monotonic_ns())
-        if len(batch.spans) > 1:
-            ran.pages = [(span.pages[:], span.source_pages[:]) for span in batch.spans]
-        output = watch(plain, ran, adapter)
-        ran.end = monotonic_ns()
-        steps.append(ran)
-        return output
-
-    vars(backend)["run"] = run
+    # On a GPU, an op returns before its work is done.
+    kind = _Kernels if hasattr(backend, "bundle") else _Ops if device == "cpu" else _Steps
+    watcher, standing_in = kind(backend), vars(backend).get("run")
+    vars(backend)["run"] = watcher.run
     try:
-        yield steps
+        yield watcher.steps
     finally:
         del vars(backend)["run"]
         if standing_in:
             vars(backend)["run"] = standing_in
 
 
-def _whole(run: Callable[..., Output], ran: Ran, adapter: Adapter | None) -> Output:
-    return run(ran.program, ran.batch, adapter)
+def _tables(batch: Batch) -> list[tuple[Sequence[int], Sequence[int]]]:
+    return [(span.pages[:], span.source_pages[:]) for span in batch.spans]
 
 
-class _Kernels:
-    """The native backend's leading thread notes the clock after each call."""
+class _Steps:
+    """Times each step as a whole."""
 
     def __init__(self, backend: Any) -> None:
-        self._backend = backend
-        self._known: dict[Any, tuple[Plan, list[Label], list[Any]]] = {}
+        self.steps: list[Ran] = []
+        self._backend, self._run = backend, backend.run
 
-    def run(self, run: Callable[..., Output], ran: Ran, adapter: Adapter | None) -> Output:
-        program = self._backend.program(ran.program, adapter)
-        ran.plan, ran.labels, routes = self._known.get(program) or self._learn(program)
-        ran.clocks = program.times = np.empty(len(program.calls), np.int64)
-        try:
-            output = run(ran.program, ran.batch, adapter)
-        finally:
-            program.times = None
-        if routes:
-            counts = {rows: sum(ran.batch.lengths(rows)) for rows in {value.rows for value in routes}}
-            ran.routes = [program.value(value, counts[value.rows]).copy() for value in routes]
+    def run(self, program: str, batch: Batch, adapter: Adapter | None = None) -> Output:
+        start = monotonic_ns()
+        output = self._run(program, batch, adapter)
+        self.steps.append(Ran(program, batch, start, monotonic_ns(), _tables(batch)))
         return output
 
-    def _learn(self, program: Any) -> tuple[Plan, list[Label], list[Any]]:
+
+class _Kernels(_Steps):
+    """The native backend's leading thread notes the clock after each call.
+
+    A step streams weights through the processor's caches, so Python runs slowly after it, and as little as can be.
+    """
+
+    def __init__(self, backend: Any) -> None:
+        super().__init__(backend)
+        self._known: dict[tuple[str, int], tuple[Any, array[int], Plan, list[Label], list[Value]]] = {}
+
+    def run(self, program: str, batch: Batch, adapter: Adapter | None = None) -> Output:
+        bound, clocks, plan, labels, routes = self._known.get((program, id(adapter))) or self._learn(program, adapter)
+        bound.times, start = clocks, monotonic_ns()
+        try:
+            output = self._run(program, batch, adapter)
+        finally:
+            bound.times = None
+        pages = _tables(batch) if len(batch.spans) > 1 else ()
+        self.steps.append(ran := Ran(program, batch, start, monotonic_ns(), pages, plan, labels, clocks[:]))
+        if routes:
+            counts = {rows: sum(batch.lengths(rows)) for rows in {value.rows for value in routes}}
+            ran.routes = [bound.value(value, counts[value.rows]).copy() for value in routes]
+        return output
+
+    def _learn(self, program: str, adapter: Adapter | None) -> tuple[Any, array[int], Plan, list[Label], list[Value]]:
         from fourfold.backends.cpu.lowering import Fallback
 
-        steps = program.lowering.steps
-        plan = list({id(step): step for step in steps}.values())
-        places = ("PyTorch" if isinstance(call, Fallback) else "kernel" for call in program.calls)
+        bound = self._backend.program(program, adapter)
+        plan, clocks = bound.lowering.bundle.plan(program), array("q", [0]) * len(bound.calls)
+        places = ("PyTorch" if isinstance(call, Fallback) else "kernel" for call in bound.calls)
         # The first call only lists the batch's tokens. Its time is mostly Python's, and is left to the engine.
-        labels = list(map(Label, map(step_name, steps), places))[1:]
+        labels = list(map(Label, map(step_name, bound.lowering.steps), places))[1:]
         if routes := [step.arguments["routes"] for step in plan if step.op == "experts"]:
-            program.keep(routes)
-        self._known[program] = plan, labels, routes
-        return self._known[program]
+            bound.keep(routes)
+        return self._known.setdefault((program, id(adapter)), (bound, clocks, plan, labels, routes))
 
 
-class _Ops:
+class _Ops(_Steps):
     """The reference backend hands each op over."""
 
     def __init__(self, backend: Any) -> None:
-        self._names = {id(tensor): name for name, tensor in backend.model.named_parameters()}
-        self._labels: dict[tuple[Any, int], Label] = {}
+        super().__init__(backend)
+        self._names: dict[Any, str] = {id(tensor): name for name, tensor in backend.model.named_parameters()}
+        self._labels: dict[Any, Label] = {}
 
-    def run(self, run: Callable[..., Output], ran: Ran, adapter: Adapter | None) -> Output:
+    def run(self, program: str, batch: Batch, adapter: Adapter | None = None) -> Output:
         from fourfold.model import ops
 
         labels: list[Label] = []
@@ -137,16 +142,16 @@ class _Ops:
 
         def timed(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             result, name = op(*args, **kwargs), op.__name__
-            key = op, id(args[1]) if name in _PRODUCTS else 0
-            if key not in known:
-                known[key] = Label(op_name(name, self._names.get(key[1])), "PyTorch")
+            key = id(args[1]) if name in _PRODUCTS else name
+            labels.append(
+                known.get(key) or known.setdefault(key, Label(op_name(name, self._names.get(key)), "PyTorch"))
+            )
             if name == "experts":
                 routes.append(args[1].numpy())
-            labels.append(known[key])
             clocks.append(monotonic_ns())
             return result
 
         with ops.intercepted(timed):
-            output = run(ran.program, ran.batch, adapter)
-        ran.labels, ran.clocks, ran.routes = labels, clocks, routes
+            output = self._run(program, batch, adapter)
+        self.steps.append(Ran(program, batch, clocks[0], monotonic_ns(), _tables(batch), None, labels, clocks, routes))
         return output

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from time import monotonic_ns
@@ -14,6 +14,7 @@ from fourfold.engine import Input
 from fourfold.engine.options import Options, resolve, start_token
 from fourfold.engine.requests import Job
 from fourfold.engine.search import Search
+from fourfold.families import Adapter
 
 Prompts = Sequence[Sequence[int]]
 
@@ -64,14 +65,10 @@ def generate(model: Model, name: str, prompts: Prompts, options: Options, steps:
     steps.clear()
     run = Run(name, sum(map(len, prompts)), monotonic_ns())
     searches = [search for (search,) in engine.prepare(prompts, options)]
-    marks: list[tuple[int, int, list[int]]] = []
-
-    def note() -> None:
-        marks.append((monotonic_ns(), len(steps), [len(each.outputs[0].tokens) for each in searches]))
-
-    engine.driver.run(_Watched(engine.program, model, searches, note))
+    job = _Watched(engine.program, model.adapters.choose(None), searches, steps)
+    engine.driver.run(job)
     start, done = run.start, 0
-    for end, count, lengths in marks:
+    for end, count, *lengths in job.marks:
         if count > done:
             written = [length - each.prompt_length for length, each in zip(lengths, searches, strict=True)]
             run.turns.append(Turn(start, end, steps[done:count], written))
@@ -86,26 +83,27 @@ def generate(model: Model, name: str, prompts: Prompts, options: Options, steps:
 class _Watched(Job):
     """The driver asks a job whether it has ended after every step."""
 
-    def __init__(self, program: str, model: Model, searches: Sequence[Search], note: Callable[[], None]) -> None:
-        super().__init__(program, model.adapters.choose(None), list(searches))
-        self._note = note
+    def __init__(self, program: str, adapter: Adapter | None, searches: Sequence[Search], steps: list[Ran]) -> None:
+        super().__init__(program, adapter, list(searches))
+        self.marks: list[tuple[int, ...]] = []  # the clock, the backend's steps so far, and each request's length
+        self._steps, self._tokens = steps, [each.outputs[0].tokens for each in searches]
 
     def ended(self) -> bool:
-        self._note()
-        return super().ended()
+        self.marks.append((monotonic_ns(), len(self._steps), *map(len, self._tokens)))
+        return Job.ended(self)
 
 
 def forward(model: Model, prompts: Prompts, steps: list[Ran]) -> Run:
     """For a model that does not generate. All the results come at once."""
     spec = model.checkpoint.spec
-    head = main_head(spec)
+    head, adapter = main_head(spec), model.adapters.choose(None)
     inputs = [Input(prompt, positions_read(spec, len(prompt))) for prompt in prompts]
     if spec.architecture == "encoder-decoder" and spec.heads[head].stack == "decoder":
         first = start_token(model.checkpoint)
         inputs = [Input([first, *each.tokens[:-1]], each.read, source=each.tokens) for each in inputs]
     steps.clear()
-    run = Run("prefill", sum(map(len, prompts)), monotonic_ns())
-    model.engine.forward(head, inputs, model.adapters.choose(None))
+    start = monotonic_ns()
+    model.engine.forward(head, inputs, adapter)
     end = monotonic_ns()
-    run.turns, run.firsts = [Turn(run.start, end, steps[:], [1] * len(prompts))], [end] * len(prompts)
-    return run
+    turn = Turn(start, end, steps[:], [1] * len(prompts))
+    return Run("prefill", sum(map(len, prompts)), start, [turn], firsts=[end] * len(prompts))

@@ -21,7 +21,9 @@ def trace(runs: Sequence[Run], conditions: Conditions) -> str:
     for number, name in enumerate(tracks, _ENGINE):
         events.append({"name": "thread_name", "ph": "M", "pid": 1, "tid": number, "args": {"name": name}})
     for track, kind, name, start, end, details in (each for run in runs for each in _slices(run)):
-        times = {"ts": (start - runs[0].start) / 1000, "dur": (end - start) / 1000}
+        # Eighths of a microsecond are exact as floats, so no rounding can make neighbours overlap.
+        first, last = ((time - runs[0].start) // 125 / 8 for time in (start, end))
+        times = {"ts": first, "dur": last - first}
         events.append({"name": name, "cat": kind, "ph": "X", "pid": 1, "tid": track, **times, "args": details})
     return json.dumps({"traceEvents": events, "otherData": asdict(conditions)}, separators=(",", ":"))
 
@@ -35,7 +37,7 @@ def _slices(run: Run) -> Iterator[tuple[int, str, str, int, int, dict[str, Any]]
             sizes = {"sequences": len(ran.batch.spans), "tokens": sum(ran.batch.lengths("tokens"))}
             name = f"{'decode' if id(turn) in decoding else 'prefill'}: {ran.program}"
             yield _ENGINE, "step", name, ran.start, ran.end, sizes
-            calls = zip(ran.labels, pairwise(map(int, ran.clocks)), strict=True)
+            calls = zip(ran.labels, pairwise(ran.clocks), strict=True)
             for label, alike in groupby(calls, lambda call: call[0]):  # an op may be several calls
                 times = [pair for _, pair in alike]
                 yield _ENGINE, label.runs_in, label.name, times[0][0], times[-1][1], {}
