@@ -103,7 +103,13 @@ def test_decode_flops_are_those_of_pytorchs_counter(folder, name):
         with counted() as flops:
             model.generate(prompt, max_tokens=tokens, min_tokens=tokens, temperature=0)
         totals.append(flops)
-    found = inspect(folder(name), context=length).flops
+    found, spec = inspect(folder(name), context=length).flops, model.checkpoint.spec
+    if name == "converted":  # its global cache's mask hides the newest keys, which the counter includes
+        for attention in (layer.attention for layer in spec.decoder.layers):
+            far = attention.sources[1]
+            width = len(attention.readers) * (far.keys.key_dim + far.keys.value_dim)
+            totals[1]["attention"] -= 2 * -far.visibility.ahead * width
+        totals[1]["attention"] -= 2 * (spec.memories[0].handed_on.key_dim + spec.memories[0].handed_on.value_dim)
     assert totals[1] - totals[0] == {
         "weights": found.decode - found.decode_attention,
         "attention": found.decode_attention,

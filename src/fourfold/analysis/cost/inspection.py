@@ -34,7 +34,7 @@ log = logging.getLogger("fourfold")
 
 
 @overload
-def inspect(
+def inspect(  # type: ignore[overload-overlap]
     models: Source,
     *,
     context: int | None = None,

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from fourfold.backends.plan import Step
 from fourfold.batch import PAGE_TOKENS, Batch, Rows, Span, pages_for
@@ -29,11 +30,12 @@ class Work:
 _NONE = Work()
 
 Rule = Callable[[Step, Batch], Work]
+R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
 
 
-def costs(*ops: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
+def costs(*ops: str) -> Callable[[R], R]:
+    def register(rule: R) -> R:
         RULES.update(dict.fromkeys(ops, rule))
         return rule
 

@@ -69,7 +69,8 @@ def _best_seconds(function: Any, size: int, threads: int, **options: Any) -> flo
     data, step = allocate(size), np.zeros(STEP_WORDS, np.int64)
     data[:] = 60  # as any format, a normal number
     step[:3] = compiler.address(function, target.host(), **options), data.ctypes.data, size
-    workers, times, end = team(target.host(), threads), [], perf_counter() + SECONDS
+    workers, end = team(target.host(), threads), perf_counter() + SECONDS
+    times: list[float] = []
     while len(times) < 3 or perf_counter() < end:
         start = perf_counter()
         workers.run(step.ctypes.data, count=1, records=0, scratch_bytes=4096)
