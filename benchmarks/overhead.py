@@ -1,12 +1,11 @@
 """What profiling adds to the time of the work that it watches: `python -m benchmarks.overhead [--seconds N]`.
 
-Watched and plain runs take turns, each going first half of the time. Other processes only ever add time, so the
-figure compares the lower quartiles. The medians are given too.
+Watched and plain runs take turns, each going first half of the time. The figure compares their medians.
 """
 
 import argparse
 from collections.abc import Callable
-from statistics import quantiles
+from statistics import median
 from time import monotonic_ns, perf_counter
 
 import fourfold
@@ -69,8 +68,9 @@ def main() -> None:
     for title, (source, options, length, new) in CASES.items():
         model = fourfold.load(source, device="cpu", threads=arguments.threads, prefix_cache=False, **options)
         watched, plain = times(model, length, new, arguments.seconds)
-        low, middle, _ = (ours / theirs - 1 for ours, theirs in zip(quantiles(watched), quantiles(plain), strict=True))
-        print(f"{title}: {low:+.1%} of {quantiles(plain)[0] * 1e3:.2f} ms (medians {middle:+.1%}, {len(plain)} pairs)")
+        print(
+            f"{title}: {median(watched) / median(plain) - 1:+.1%} of {median(plain) * 1e3:.2f} ms, {len(plain)} pairs"
+        )
 
 
 if __name__ == "__main__":
