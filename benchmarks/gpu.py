@@ -2,8 +2,9 @@
 
     python -m benchmarks.gpu [WORD ...] [--output FILE]
 
-Each entrant has a process. They load and compile together, and are then timed one at a time, from token ids in
-Python lists to results on the host. Only those whose names hold one of the words are run.
+Each entrant has a process. Those of one contest, which is their name's first word, load and compile together. They
+are then timed one at a time, from token ids in Python lists to results on the host. Only those whose names hold one of
+the words are run.
 """
 
 import argparse
@@ -13,8 +14,9 @@ import multiprocessing
 import statistics
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import groupby
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -244,42 +246,53 @@ def enter(name: str, parent: Connection) -> None:
         parent.send(traceback.format_exc(-6))
 
 
+def contest(names: Iterable[str], patience: float) -> Iterator[tuple[str, dict[str, Figures] | str]]:
+    """Each entrant's figures by case, or why it has none."""
+    context, deadline, entrants, failures = multiprocessing.get_context("fork"), time.monotonic() + patience, {}, {}
+    for name in names:
+        pipe, childs = context.Pipe()
+        entrants[name] = context.Process(target=enter, args=(name, childs)), pipe
+        entrants[name][0].start()
+        childs.close()
+    for name, (process, pipe) in entrants.items():
+        ready = pipe.poll(max(0, deadline - time.monotonic()))
+        failures[name] = answer(pipe) if ready else f"not ready in {patience:.0f} s"
+        if failures[name]:
+            process.kill()
+    for name, (process, pipe) in entrants.items():
+        if not failures[name]:
+            pipe.send(None)
+        yield name, failures[name] or answer(pipe)
+        process.kill()
+        process.join()
+
+
+def answer(pipe: Connection) -> Any:
+    try:
+        return pipe.recv()
+    except EOFError:
+        return "its process died"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("words", nargs="*")
     parser.add_argument("--output", type=Path, help="a JSON file for the figures")
-    parser.add_argument("--patience", type=float, default=900, help="seconds to wait for all of them to compile")
+    parser.add_argument("--patience", type=float, default=900, help="seconds to wait for a contest to compile")
     arguments = parser.parse_args()
     if not torch.cuda.device_count():  # which, unlike most questions about a GPU, leaves forking safe
         parser.error("PyTorch sees no NVIDIA GPU.")
-    context, start = multiprocessing.get_context("fork"), time.monotonic()
-    entrants, results = {}, {}
-    for name in ENTRANTS:
-        if not arguments.words or any(word in name for word in arguments.words):
-            pipe, childs = context.Pipe()
-            entrants[name] = context.Process(target=enter, args=(name, childs)), pipe
-            entrants[name][0].start()
-            childs.close()
-    for name, (process, pipe) in entrants.items():
-        ready = pipe.poll(max(0, start + arguments.patience - time.monotonic()))
-        if failure := pipe.recv() if ready else f"not ready in {arguments.patience:.0f} s":
-            results[name] = failure
-            process.kill()
-        print(f"{time.monotonic() - start:4.0f} s  {name}: {failure or 'ready'}", flush=True)
-    for name, (process, pipe) in entrants.items():
-        if name not in results:
-            pipe.send(None)
-            results[name] = found = pipe.recv()
-            process.kill()
+    chosen, results = (name for name in ENTRANTS if any(word in name for word in arguments.words or [""])), {}
+    for _, names in groupby(chosen, lambda name: name.split()[0]):
+        for name, found in contest(names, arguments.patience):
+            results[name] = found
             for case, figures in found.items() if isinstance(found, dict) else [(found, {})]:
-                print(
-                    f"{name} | {case} |", ", ".join(f"{value:.5g} {key}" for key, value in figures.items()), flush=True
-                )
-        if arguments.output:
-            arguments.output.write_text(json.dumps(results, indent=1))
-    print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {gpu_models.transformers.__version__}"
-    )
+                listed = ", ".join(f"{value:.5g} {key}" for key, value in figures.items())
+                print(f"{name} | {case} | {listed}", flush=True)
+            if arguments.output:
+                arguments.output.write_text(json.dumps(results, indent=1))
+    versions = f"torch {torch.__version__}, transformers {gpu_models.transformers.__version__}"
+    print(f"{torch.cuda.get_device_name()}, {versions}")
 
 
 if __name__ == "__main__":

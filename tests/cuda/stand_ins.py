@@ -49,12 +49,14 @@ def _widened(bits):
     return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
-def _use_the_host(monkeypatch):
-    def mm(x, y, dtype=None, *, out):  # on a CPU, the result cannot be wider than the operands
-        return out.copy_(x.float() @ y.float())
+def _use_the_host(monkeypatch, unwritten):
+    plain_mm = torch.mm
 
-    def empty(step, rows, width, dtype):  # so that whatever reads a row that nothing wrote is found out
-        return torch.full((rows, width), torch.nan, dtype=dtype)
+    def mm(x, y, *dtype, **out):  # on a CPU, the result cannot be wider than the operands
+        return plain_mm(x.float(), y.float(), **out) if dtype else plain_mm(x, y, **out)
+
+    def empty(step, rows, width, dtype):
+        return torch.full((rows, width), unwritten, dtype=dtype)
 
     monkeypatch.setattr("fourfold.backends.cuda.backend.Device", HostDevice)
     monkeypatch.setattr("fourfold.backends.cuda.step.Pass.empty", empty)
@@ -101,7 +103,7 @@ def interpret(monkeypatch):
             HostDevice.launches.append((executor.fn.__name__, executor.grid, _described(arguments), options))
         return call(executor, *arguments, **options)
 
-    _use_the_host(monkeypatch)
+    _use_the_host(monkeypatch, torch.nan)  # so that whatever reads a row that nothing wrote is found out
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", cast_rounding)
     monkeypatch.setattr(InterpreterBuilder, "create_dot", lambda b, x, y, *r: dot(b, as_float32(x), as_float32(y), *r))
     monkeypatch.setattr(linear, "_tile", wide_tile)
@@ -124,7 +126,7 @@ def only_compile(monkeypatch, capability):
     def warm_up(kernel, *arguments, **options):
         compiled.append(run(kernel, *arguments, **options | {"warmup": True, "launch_pdl": capability >= 90}))
 
-    _use_the_host(monkeypatch)
+    _use_the_host(monkeypatch, 0)
     monkeypatch.setattr(driver, "_active", absent)
     monkeypatch.setattr(JITFunction, "run", warm_up)
     return compiled

@@ -1,5 +1,6 @@
 """The GPU benchmark's own entrants at toy sizes, so that it is known to run before it has a GPU's time."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -30,10 +31,22 @@ def benchmark(triton_runs, monkeypatch):
     return gpu
 
 
-@pytest.mark.parametrize("name", ["memory", "1b fourfold", "t5 fourfold", "bert fourfold", "1b transformers eager"])
+@pytest.mark.parametrize("name", ["1b fourfold", "t5 fourfold", "bert fourfold", "1b transformers eager"])
 def test_an_entrant_gives_figures(benchmark, name):
     first, *_ = benchmark.ENTRANTS[name]().values()
     assert min(first().values()) > 0
+
+
+def test_the_command_reports_figures_and_failures(benchmark, triton_runs, monkeypatch, tmp_path):
+    if triton_runs.type == "cuda":
+        pytest.skip("a process that has used the GPU cannot fork")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "no GPU")
+    monkeypatch.setitem(benchmark.ENTRANTS, "memory that is broken", lambda: 1 / 0)
+    monkeypatch.setattr("sys.argv", ["gpu", "memory", "--output", str(tmp_path / "gpu.json")])
+    benchmark.main()
+    found = json.loads((tmp_path / "gpu.json").read_text())
+    assert found["memory"]["read"]["GB/s"] > 0 and "ZeroDivisionError" in found["memory that is broken"]
 
 
 def test_the_causal_encoder_decoder_is_as_large_as_the_decoder(benchmark, monkeypatch):

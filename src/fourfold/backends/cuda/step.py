@@ -61,7 +61,7 @@ class Pass:
         if (key := self.shape.place(rows)) not in self._places:
             count = self.shape.rows(rows)
             self._places[key] = Places(self.tables.new_empty(count), self.tables.new_empty(count))
-            launch(_spread, (self.shape.sequences + 1,), self.records(rows), self._places[key], count, 512)
+            launch(_locate, (self.shape.sequences + 1,), self.records(rows), self._places[key], count, 512)
         return self._places[key]
 
     def store(self, owner: str) -> Pages:
@@ -75,7 +75,7 @@ class Pass:
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _spread(records, places, rows, BLOCK: tl.constexpr):
+def _locate(records, places, rows, BLOCK: tl.constexpr):
     await_inputs()
     span = tl.program_id(0)
     record, real = records + span * RECORD, span < tl.num_programs(0) - 1

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """Attention over packed batches, in one pass over the keys with a running softmax.
 
 One kernel serves every neighbourhood: full, causal and window differ in two numbers, and cross-attention in which

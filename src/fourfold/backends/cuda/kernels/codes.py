@@ -1,20 +1,27 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """The numbers of `model/formats.py`, by integer arithmetic, so that a GPU needs no instructions for them.
 
-A CODE is "int8", "fp8" (E4M3), "fp4" (E2M1) or "e8m0". Codes are held as 32-bit integers.
+A CODE is "int8", "fp8" (E4M3), "fp4" (E2M1) or "e8m0". Codes are held as 32-bit integers. A ROUNDING names one of its
+`FORMATS`.
 """
 
 import triton
 import triton.language as tl
 
-from fourfold.backends.cuda.launch import fixed
 
-# Of each rounding: a block's size, the code of its values, and that of its scale.
-_BLOCKS = {"q8": (32, "fp8", "e8m0"), "q4idx": (32, "fp4", "e8m0"), "q4kv": (16, "fp4", "fp8")}
+@triton.constexpr_function
+def block_size(rounding):
+    return 16 if rounding == "q4kv" else 32
 
 
-def blocks_of(rounding: str | None) -> tuple[tl.constexpr, ...] | None:
-    return tuple(map(fixed, _BLOCKS[rounding])) if rounding else None
+@triton.constexpr_function
+def value_code(rounding):
+    return "fp8" if rounding == "q8" else "fp4"
+
+
+@triton.constexpr_function
+def scale_code(rounding):
+    return "fp8" if rounding == "q4kv" else "e8m0"
 
 
 @triton.jit
@@ -86,25 +93,25 @@ def store_codes(rows, inside, codes, WIDTH: tl.constexpr, CODE: tl.constexpr):
 
 
 @triton.jit
-def load_blocks(rows, scales, inside, first, WIDTH: tl.constexpr, BLOCK: tl.constexpr, blocks):
+def load_blocks(rows, scales, inside, first, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROUNDING: tl.constexpr):
     """As `load_codes`, with each block times its scale."""
-    SIZE: tl.constexpr = blocks[0]
-    x = load_codes(rows, inside, first, WIDTH, BLOCK, blocks[1])
-    factors = load_codes(scales, inside, first // SIZE, WIDTH // SIZE, BLOCK // SIZE, blocks[2])
+    SIZE: tl.constexpr = block_size(ROUNDING)
+    x = load_codes(rows, inside, first, WIDTH, BLOCK, value_code(ROUNDING))
+    factors = load_codes(scales, inside, first // SIZE, WIDTH // SIZE, BLOCK // SIZE, scale_code(ROUNDING))
     return (x.reshape(x.shape[0], BLOCK // SIZE, SIZE) * factors[:, :, None]).reshape(x.shape)
 
 
 @triton.jit
-def split_blocks(x, blocks):
+def split_blocks(x, ROUNDING: tl.constexpr):
     """The codes [rows, blocks, size] and the scales of some rows, with the ties of `model.formats`."""
-    SIZE: tl.constexpr = blocks[0]
+    SIZE: tl.constexpr = block_size(ROUNDING)
     grouped = x.reshape(x.shape[0], x.shape[1] // SIZE, SIZE)
     largest = tl.max(tl.abs(grouped), 2)
-    if blocks[2] == "fp8":
+    if ROUNDING == "q4kv":
         wanted = tl.div_rn(tl.maximum(largest, 6 * 2.0**-9), 6.0)
-    elif blocks[1] == "fp4":
+    elif ROUNDING == "q4idx":
         wanted = tl.maximum(largest, 6 * 2.0**-126) * (1 / 6)
     else:
         wanted = tl.maximum(largest, 1e-4) * (1 / 448)
-    scales = encode(wanted, blocks[2])
-    return encode(tl.div_rn(grouped, decode(scales, blocks[2])[:, :, None]), blocks[1]), scales
+    scales = encode(wanted, scale_code(ROUNDING))
+    return encode(tl.div_rn(grouped, decode(scales, scale_code(ROUNDING))[:, :, None]), value_code(ROUNDING)), scales

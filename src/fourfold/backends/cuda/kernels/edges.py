@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """What follows a matrix product: its scale, a bias, a sum and an activation."""
 
 from typing import NamedTuple

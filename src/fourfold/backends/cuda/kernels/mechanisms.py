@@ -149,16 +149,16 @@ def _stream_weights(
 
 
 def map_heads(
-    step: Pass, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor, chosen: tuple[int, ...]
+    step: Pass, dtype: torch.dtype, x: Tensor, table: Tensor, bias: Tensor, chosen: tuple[int, ...]
 ) -> Tensor:
-    (count, inputs, outputs), heads = weight.shape, constant(chosen, torch.int32, x.device)
+    (count, inputs, outputs), heads = table.shape, constant(chosen, torch.int32, x.device)
     out, grid = step.empty(len(x), count * outputs, dtype), (blocks(len(x), 16), count, blocks(outputs, 64))
-    launch(_map_heads, grid, x, weight, bias, heads, out, len(x), x.stride(0), inputs, outputs)
+    launch(_map_heads, grid, x, table, bias, heads, out, len(x), x.stride(0), inputs, outputs)
     return out
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _map_heads(x, weight, bias, heads, out, rows, stride, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr):
+def _map_heads(x, table, bias, heads, out, rows, stride, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr):
     await_inputs()
     row, number = program(0) * 16 + tl.arange(0, 16)[:, None], tl.program_id(1)
     output = tl.program_id(2) * 64 + tl.arange(0, 64)[None, :]
@@ -168,6 +168,6 @@ def _map_heads(x, weight, bias, heads, out, rows, stride, INPUTS: tl.constexpr, 
         channel = first + tl.arange(0, 32)
         inputs = tl.load(x + channel[None, :], (row < rows) & (channel < INPUTS)[None, :], 0.0)
         at = (number * INPUTS + channel[:, None]) * OUTPUTS + output
-        weights = tl.load(weight + at, (channel < INPUTS)[:, None] & (output < OUTPUTS), 0.0)
+        weights = tl.load(table + at, (channel < INPUTS)[:, None] & (output < OUTPUTS), 0.0)
         y = tl.dot(inputs, weights, y, input_precision="ieee")
     tl.store(out + (row * tl.num_programs(1) + number) * OUTPUTS + output, y, (row < rows) & (output < OUTPUTS))

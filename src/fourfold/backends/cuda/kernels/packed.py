@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """Caches of eight and four bits, as `model/packed.py` defines them.
 
 Attention decodes a block of them in registers. It never turns them back: the rotation that spreads a vector over its

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """The kernels that read a linear layer's weight, as floats or as packed integers."""
 
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from fourfold.backends.cuda.weights import Matrix
 
 
 class Operand(NamedTuple):
-    values: Tensor
+    data: Tensor  # Triton's tuples keep the name `values` for themselves
     scales: Tensor | None
     inputs: tl.constexpr
     words: tl.constexpr  # in a row: floats, or packed integers
@@ -43,7 +43,7 @@ def unpack(out, weight, outputs, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     await_inputs()
     row, word = program(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = (row < outputs) & (word < weight.words)
-    words = tl.load(weight.values + row * weight.words + word, inside)
+    words = tl.load(weight.data + row * weight.words + word, inside)
     scale = tl.load(weight.scales + row * (weight.words // weight.bits) + word // weight.bits, inside).to(tl.float32)
     for plane in tl.static_range(weight.planes):
         column = plane * weight.words + word
@@ -56,7 +56,7 @@ def _load_block(weight, output, exists, first, BLOCK: tl.constexpr, RUN: tl.cons
     """[outputs, BLOCK] words of the weight, and the scale of each RUN of them."""
     word = first + tl.arange(0, BLOCK)[None, :]
     inside = exists & (word < weight.words)
-    words = tl.load(weight.values + output * weight.words + word, inside, 0, eviction_policy="evict_first")
+    words = tl.load(weight.data + output * weight.words + word, inside, 0, eviction_policy="evict_first")
     scale = 1.0
     if weight.bits:
         GROUPS: tl.constexpr = weight.words // weight.bits

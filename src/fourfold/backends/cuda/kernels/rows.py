@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """The ops that treat each row, or each sequence's rows, alone."""
 
 from functools import cache

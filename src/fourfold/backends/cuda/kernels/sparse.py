@@ -9,7 +9,15 @@ import triton.language as tl
 from torch import Tensor
 
 from fourfold.backends.cuda.kernels.attention import LOG2_E, absorb
-from fourfold.backends.cuda.kernels.codes import blocks_of, bytes_of, load_blocks, split_blocks, store_codes
+from fourfold.backends.cuda.kernels.codes import (
+    block_size,
+    bytes_of,
+    load_blocks,
+    scale_code,
+    split_blocks,
+    store_codes,
+    value_code,
+)
 from fourfold.backends.cuda.launch import await_inputs, blocks, channels, fixed, launch, program
 from fourfold.backends.cuda.step import PAGE, Paging, Pass, destination
 from fourfold.backends.cuda.tables import FLOOR, LENGTH, PAGES, RECORD
@@ -27,7 +35,7 @@ class Rowed(NamedTuple):
 
     pool: Tensor
     paging: Paging
-    blocks: tuple[tl.constexpr, ...] | None  # None: float32
+    rounding: tl.constexpr  # None: float32
     dim: tl.constexpr
     ratio: tl.constexpr
     slots: tl.constexpr  # in a page
@@ -37,9 +45,7 @@ class Rowed(NamedTuple):
 def _rowed(step: Pass, owner: str, entries: RoundedEntries) -> Rowed:
     pool = step.store(owner).tensors[owner][0]
     sizes = entries.key_dim, entries.ratio, pool.shape[1], pool.shape[3]
-    return Rowed(
-        pool, step.paging(owner), blocks_of(entries.format if pool.itemsize == 1 else None), *map(fixed, sizes)
-    )
+    return Rowed(pool, step.paging(owner), fixed(entries.format if pool.itemsize == 1 else None), *map(fixed, sizes))
 
 
 @triton.jit
@@ -59,13 +65,13 @@ def _store_entries(x, places, cache, rows, stride):
     position, page, fresh = destination(places, cache.paging, row, row < rows)
     target, wanted = _rows_at(cache, page, position), (fresh & ((position + 1) % cache.ratio == 0))[:, None]
     values = tl.load(x + row[:, None] * stride + channel, wanted & (channel < cache.dim), 0.0)
-    if cache.blocks is None:
+    if cache.rounding is None:
         tl.store(target + channel, values, wanted & (channel < cache.dim))
     else:
-        codes, scales = split_blocks(values, cache.blocks)
-        store_codes(target, wanted, codes.reshape(values.shape), cache.dim, cache.blocks[1])
-        target += bytes_of(cache.dim, cache.blocks[1])
-        store_codes(target, wanted, scales, cache.dim // cache.blocks[0], cache.blocks[2])
+        codes, scales = split_blocks(values, cache.rounding)
+        store_codes(target, wanted, codes.reshape(values.shape), cache.dim, value_code(cache.rounding))
+        target += bytes_of(cache.dim, value_code(cache.rounding))
+        store_codes(target, wanted, scales, cache.dim // block_size(cache.rounding), scale_code(cache.rounding))
 
 
 def attend_sparse(
@@ -93,12 +99,12 @@ def _read(cache, span, position, exists, query, peak, total, mixed):
     """Add the rows that end at some positions to a running softmax. Each is both key and value."""
     table = cache.paging.tables + tl.load(cache.paging.records + span * RECORD + PAGES)
     rows = _rows_at(cache, tl.load(table + position // PAGE, exists, 0).to(tl.int64), position)
-    if cache.blocks is None:
+    if cache.rounding is None:
         channel = tl.arange(0, channels(cache.dim))[None, :]
         values = tl.load(rows + channel, exists[:, None] & (channel < cache.dim), 0.0)
     else:
-        scales = rows + bytes_of(cache.dim, cache.blocks[1])
-        values = load_blocks(rows, scales, exists[:, None], 0, cache.dim, channels(cache.dim), cache.blocks)
+        scales = rows + bytes_of(cache.dim, value_code(cache.rounding))
+        values = load_blocks(rows, scales, exists[:, None], 0, cache.dim, channels(cache.dim), cache.rounding)
     scores = tl.where(exists[None, :], tl.dot(query, values.T, input_precision=_PRECISION), float("-inf"))
     return absorb(scores, values, peak, total, mixed, _PRECISION)
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fourfold.backends.cuda.kernels.codes import blocks_of, decode, load_blocks, split_blocks
+from fourfold.backends.cuda.kernels.codes import block_size, decode, load_blocks, scale_code, split_blocks, value_code
 from fourfold.backends.cuda.kernels.edges import activate
 from fourfold.backends.cuda.launch import await_inputs, blocks, find_group, fixed, launch, program
 from fourfold.backends.cuda.step import Pass
@@ -24,21 +24,24 @@ _FEW_CHOICES = 32  # up to so many, each choice of an expert is a tile of its ow
 
 
 class Matrices(NamedTuple):
-    values: Tensor
+    data: Tensor
     scales: Tensor | None
-    blocks: tuple[tl.constexpr, ...] | None  # None: floats
+    rounding: tl.constexpr  # None: floats
     inputs: tl.constexpr
     outputs: tl.constexpr
-    row_size: tl.constexpr  # in elements of `values`
+    row_size: tl.constexpr  # in elements of `data`
     sharing: tl.constexpr  # how many rows have the same scales
 
 
 class Choices(NamedTuple):
     """Each choice of an expert by a token. The experts' products have a row for each."""
 
-    experts: Tensor | None
+    experts: Tensor | None = None  # None: there are no experts, only one matrix
     order: Tensor | None = None  # the choices by expert, if they are many
     firsts: Tensor | None = None  # where each expert's start in that order, then their count
+
+
+_NO_CHOICES = Choices()
 
 
 def _multiply(
@@ -47,16 +50,16 @@ def _multiply(
     weight: Stored,
     operand: torch.dtype,  # of the product, unless the weight rounds its input
     groups: int = 1,
-    choices: Choices | None = None,
+    choices: Choices = _NO_CHOICES,
     each: int = 1,  # rows of the result for each row of x
 ) -> Tensor:
     count, outputs, row_size = weight.values.shape
     rounding = None if weight.format is None else "q4idx" if weight.format == "fp4" else "q8"
     sizes = weight.inputs, outputs, row_size, BLOCK if weight.format == "fp8" else 1
-    matrices = Matrices(weight.values, weight.scales, blocks_of(rounding), *map(fixed, sizes))
+    matrices = Matrices(weight.values, weight.scales, *map(fixed, (rounding, *sizes)))
     rows, narrow = len(x) * each, weight.rounds_inputs or operand == torch.bfloat16
     tile = 64 if narrow and rows > 16 * count else 16
-    tiles = blocks(rows, tile) if choices is None else rows if choices.order is None else count + rows // tile
+    tiles = blocks(rows, tile) if choices.experts is None else rows if choices.order is None else count + rows // tile
     out, grid = step.empty(rows, outputs, torch.float32), (tiles, blocks(outputs // groups, 64), groups)
     shapes = {"EACH": each, "GROUPS": groups, "ROWS": tile, "BLOCK": 128 if narrow else 32}
     options = {"OPERAND": tl.bfloat16 if narrow else tl.float32, "num_stages": 3}
@@ -80,7 +83,7 @@ def _products(
 ):
     await_inputs()
     tile, index = tl.program_id(0), tl.arange(0, ROWS)[:, None]
-    if choices is None:
+    if choices.experts is None:
         matrix, row = tile * 0, tile * ROWS + index
         real = row < rows
     elif choices.order is None:
@@ -96,16 +99,16 @@ def _products(
     output = tl.program_id(1) * 64 + tl.arange(0, 64)
     output, exists = group * (weight.outputs // GROUPS) + output, output < weight.outputs // GROUPS
     x += (row // EACH * GROUPS + group) * weight.inputs
-    values = weight.values + (matrix * weight.outputs + output[:, None]) * weight.row_size
+    values = weight.data + (matrix * weight.outputs + output[:, None]) * weight.row_size
     y = tl.zeros((ROWS, 64), tl.float32)
     for first in range(0, weight.inputs, BLOCK):
         column = first + tl.arange(0, BLOCK)[None, :]
-        if weight.blocks is None:
+        if weight.rounding is None:
             block = tl.load(values + column, exists[:, None] & (column < weight.inputs), 0.0)
         else:
             scale_row = matrix * triton.cdiv(weight.outputs, weight.sharing) + output[:, None] // weight.sharing
-            scales = weight.scales + scale_row * (weight.inputs // weight.blocks[0])
-            block = load_blocks(values, scales, exists[:, None], first, weight.inputs, BLOCK, weight.blocks)
+            scales = weight.scales + scale_row * (weight.inputs // block_size(weight.rounding))
+            block = load_blocks(values, scales, exists[:, None], first, weight.inputs, BLOCK, weight.rounding)
         inputs = tl.load(x + column, real & (column < weight.inputs), 0.0)
         y = tl.dot(inputs.to(OPERAND), block.to(OPERAND).T, y, input_precision="ieee")
     tl.store(out + row * weight.outputs + output[None, :], y, real & exists[None, :])
@@ -115,16 +118,16 @@ def _input_of(step: Pass, x: Tensor, weight: Stored) -> Tensor:
     if not weight.rounds_inputs:
         return x
     out = step.empty(len(x), x.shape[1], torch.bfloat16)
-    launch(_round, (blocks(x.numel(), 2048),), x.contiguous(), out, x.numel(), blocks_of("q8"), 2048)
+    launch(_round, (blocks(x.numel(), 2048),), x.contiguous(), out, x.numel(), "q8", 2048)
     return out
 
 
 @triton.jit(do_not_specialize=["size"])
-def _round(x, out, size, blocks, BLOCK: tl.constexpr):
+def _round(x, out, size, ROUNDING: tl.constexpr, BLOCK: tl.constexpr):
     await_inputs()
     at = program(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    codes, scales = split_blocks(tl.load(x + at, at < size, 0.0), blocks)
-    rounded = decode(codes, blocks[1]) * decode(scales, blocks[2])[:, :, None]
+    codes, scales = split_blocks(tl.load(x + at, at < size, 0.0), ROUNDING)
+    rounded = decode(codes, value_code(ROUNDING)) * decode(scales, scale_code(ROUNDING))[:, :, None]
     tl.store(out + at, rounded.reshape(1, BLOCK), at < size)
 
 
@@ -181,7 +184,7 @@ def experts(
     if len(chosen) > _FEW_CHOICES:
         by_expert, order = chosen.sort()
         every = torch.arange(count + 1, dtype=torch.int32, device=x.device)
-        choices = Choices(None, order, torch.searchsorted(by_expert, every, out_int32=True))
+        choices = Choices(chosen, order, torch.searchsorted(by_expert, every, out_int32=True))
     inputs = _input_of(step, x, gate)
     gates = _multiply(step, inputs, gate, step.dtype, 1, choices, active)
     inputs = inputs if up.rounds_inputs == gate.rounds_inputs else _input_of(step, x, up)
