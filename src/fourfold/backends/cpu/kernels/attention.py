@@ -116,7 +116,7 @@ def _attend_block(task: Task, rows: Value, number: Value, following: Value, room
     # One tile fetches its own values while it scores. Several have time to fetch a whole block ahead.
     soon, work = (
         Coming(*(select(tiles.count > 1, *pair) for pair in zip(later, this, strict=True))),
-        this.count * tiles.count,
+        this.pages * tiles.count,
     )
     coming = Fetcher(head.values, layout.value_bytes, soon, work), Fetcher(head.keys, layout.key_bytes, later, work)
     for many in either(rows >= _MANY_ROWS) if isinstance(dot, Packed) else [False]:

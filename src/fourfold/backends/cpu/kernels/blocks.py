@@ -116,7 +116,7 @@ class Coming(NamedTuple):
     """A run of a head's pages, or what lies `shift` bytes after each of them."""
 
     first: Value
-    count: Value
+    pages: Value
     shift: Value
 
 
@@ -129,9 +129,9 @@ class Fetcher:
     def __init__(self, part: Callable[[Value], Pointer], size: int, coming: Coming, work: Value) -> None:
         """`work` is how many pages will be multiplied meanwhile."""
         self._addresses, self._size, self._runs = local(I64, BLOCK_PAGES), size, max(1, round(size / _RUN_BYTES))
-        for page in loop(coming.count):
+        for page in loop(coming.pages):
             self._addresses[page] = part(coming.first + page).address + coming.shift
-        pages = coming.count
+        pages = coming.pages
         self._last, self._stream_runs = pages * self._runs - 1, ceil_div(pages * self._runs, _STREAMS)
         self._cost = select(pages > 0, maximum(1, work * _WHOLE // maximum(self._stream_runs * _STREAMS, 1)), 1 << 60)
         self._turn, self._credit = Variable(0), Variable(0)
