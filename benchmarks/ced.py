@@ -8,6 +8,7 @@ import json
 import math
 import time
 from collections import Counter
+from contextlib import closing
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -89,7 +90,7 @@ def cache(loaders, texts, options):
 
     def held(load, kv):
         model = load(kv=kv, prefix_cache=False)
-        with model.stream(prompt, max_tokens=64, min_tokens=64, **GREEDY) as stream:
+        with closing(model.stream(prompt, max_tokens=64, min_tokens=64, **GREEDY)) as stream:
             for _ in islice(stream, 4):
                 allocated = model.engine.usage().cache_bytes
         return allocated / PREFILLED
