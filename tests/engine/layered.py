@@ -4,7 +4,7 @@ A token's state is a hash of its state one layer down and of every cache row tha
 stale, missing, or rebuilt from too little changes the answer, and `sequential` says what the answer should be.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +14,9 @@ from fourfold import spec as s
 from fourfold.batch import PAGE_TOKENS
 from fourfold.engine import Engine
 from fourfold.engine.cache import Caching
+from fourfold.engine.draft_model import DraftModel
+from fourfold.engine.speculation import OwnDrafter
+from fourfold.spec.parts import Cache
 
 KEYS = s.Keys(1, 1, 1)
 LAYOUTS = {  # the lower and the upper layers' windows, as positions behind. None is every token
@@ -25,6 +28,13 @@ LAYOUTS = {  # the lower and the upper layers' windows, as positions behind. Non
     "wide": ([40], [17, 33]),
     "gemma": ([7, None], [0, 0]),  # upper layers that own nothing
 }
+DRAFTER_BEHIND = 7
+
+
+@dataclass(frozen=True)
+class ToyDrafter(s.Drafter):
+    def caches(self, name):
+        return {name: Cache(KEYS, DRAFTER_BEHIND)}
 
 
 @dataclass(frozen=True)
@@ -76,7 +86,7 @@ class Store:
         self.rows = np.zeros((0, len(self.owners), PAGE_TOKENS), np.int64)
 
     def reserve(self, pages):
-        self.rows = np.concatenate([self.rows, np.full((pages - len(self.rows), *self.rows.shape[1:]), -7)])
+        self.rows = np.concatenate([self.rows, np.full((max(0, pages - len(self.rows)), *self.rows.shape[1:]), -7)])
 
     def copy(self, source, target):
         self.rows[target] = self.rows[source]
@@ -98,11 +108,21 @@ class LayeredBackend:
         self.steps = 0
 
     def run(self, program, batch, adapter=None):
+        if program == "draft":
+            return np.array([row for span in batch.spans for row in self._draft(span)], np.float32)
         self.steps += 1
-        states = [x for span in batch.spans for x in self._run(span, adapter)]
+        states = [x for span in batch.spans for x in self._run(span, adapter, program == "verify")]
         return _ROWS[np.array(states, np.int64) % len(_ROWS)]
 
-    def _run(self, span, adapter):
+    def _draft(self, span):
+        """The drafter's rows say which position they are for, so one that was never written shows."""
+        reached = range(max(span.floors[1], span.start - DRAFTER_BEHIND), span.start)
+        table, owner = span.windows, self.windows.owners["drafter"]
+        rows = [self.windows.rows[table[at // PAGE_TOKENS], owner, at % PAGE_TOKENS] for at in reached]
+        assert [row // VOCABULARY for row in rows] == list(reached)
+        return [((sum(rows) + index) % VOCABULARY, 1.0) for index in range(len(span.tokens))]
+
+    def _run(self, span, adapter, verify):
         spec, salt = self.spec, (int(adapter.fingerprint),) if adapter else ()
         states = {at: hash((token, *salt)) for at, token in enumerate(span.tokens, span.start)}
         for name, stack in spec.stacks.items():
@@ -119,6 +139,9 @@ class LayeredBackend:
                 }
             if name == "encoder" and spec.memories:
                 self._write("memories.0", span, states)
+        if verify:
+            tapped = span.positions(kinds[-2])
+            self._write("drafter", span, {at: at * VOCABULARY + span.tokens[at - span.start] for at in tapped})
         return states.values()
 
     def _write(self, owner, span, states):
@@ -138,11 +161,18 @@ class LayeredBackend:
 
 
 def layered_engine(layout, step_tokens=64, guesser=None, **caching):
-    spec = layered_spec(layout)
+    spec = replace(layered_spec(layout), drafter=ToyDrafter(4, 0) if guesser == "self" else None)
+    backend = LayeredBackend(spec, step_tokens)
+    guesser = OwnDrafter(backend, spec.drafter) if spec.drafter else guesser
     checkpoint = SimpleNamespace(
         source="toy", image_token=None, spec=spec, tokenizer=None, generation={}, input_limit=spec.context
     )
-    return Engine(checkpoint, LayeredBackend(spec, step_tokens), Caching(**{"prefixes": True} | caching), guesser)
+    return Engine(checkpoint, backend, Caching(**{"prefixes": True} | caching), guesser)
+
+
+def draft_model(layout, served):
+    spec = layered_spec(layout)
+    return DraftModel(spec, LayeredBackend(spec, 16), Caching(prefixes=True), layered_spec(served))
 
 
 def greedy(spec, prompt, count, adapter=None, floors=(0, 0)):

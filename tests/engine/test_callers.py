@@ -1,14 +1,13 @@
 """Several callers on one engine, and what happens when one of them goes wrong."""
 
 import random
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from toy import SEARCHES, generate, ids, results, submit, toy_engine
+from toy import SEARCHES, generate, ids, interrupted, results, submit, toy_engine
 
 from fourfold.engine import Input
 from fourfold.errors import Error
@@ -77,39 +76,19 @@ def test_logits_that_are_not_finite_are_an_error_not_a_token(search, broken):
 
 @pytest.mark.parametrize("architecture", ["decoder", "encoder-decoder"])
 def test_ctrl_c_at_any_point_leaves_the_others_answers_intact(architecture):
-    """Python delivers a signal as a function starts or a built-in returns. Try such points all through a call."""
     searches = [search | {"min_tokens": 5, "max_tokens": 5} for search in (*SEARCHES, {"logprobs": 1})]
     prompt = [3] * 14
     expected = [generate(toy_engine(architecture), [prompt], **options)[0] for options in searches]
 
     def attempt(point):
-        engine, left = toy_engine(architecture, step_tokens=20, page_limit=14), point
+        engine = toy_engine(architecture, step_tokens=20, page_limit=14)
         others = [submit(engine, [prompt], **options) for options in searches]
-
-        def interrupt(frame, event, argument):
-            nonlocal left
-            # An exception raised in a generator as it is being collected would be swallowed.
-            if (
-                event in ("call", "c_return")
-                and "fourfold" in frame.f_code.co_filename
-                and not frame.f_code.co_flags & 0x20
-            ):
-                left -= 1
-                if left == 0:
-                    raise KeyboardInterrupt
-
-        sys.setprofile(interrupt)
-        try:
-            generate(engine, [prompt], min_tokens=6, max_tokens=6)
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.setprofile(None)
+        reached = interrupted(point, lambda: generate(engine, [prompt], min_tokens=6, max_tokens=6))
         for job in others:
             engine.driver.wait(job.ended)
         assert not engine.driver.step() and engine.cache.pool.used == 0
         assert [results(job) for job in others] == expected
-        return point - left
+        return reached
 
     points = attempt(10**9)
     assert points > 1000

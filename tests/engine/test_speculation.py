@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from layered import LAYOUTS, LayeredBackend, assert_idle, greedy, layered_engine, layered_spec, sequential
+from layered import LAYOUTS, assert_idle, draft_model, greedy, layered_engine, layered_spec, sequential
 from toy import VOCABULARY, ToyBackend, generate, ids, results, submit, toy_engine, toy_spec
 
 from fourfold.engine import Engine
@@ -26,11 +26,6 @@ class Sometimes(Guesser):
         for guess in guesses.values():
             guess[self.rng.randrange(len(guess))] = self.rng.randrange(VOCABULARY)
         return {request: array("i", guess) for request, guess in guesses.items()}
-
-
-def draft_model(layout, served):
-    spec = layered_spec(layout)
-    return DraftModel(spec, LayeredBackend(spec, 16), Caching(prefixes=True), layered_spec(served))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

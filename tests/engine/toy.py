@@ -1,6 +1,7 @@
 """A backend with no model. It keeps token ids where keys and values would go, and its output is a hash of what it reads
 back, so any page that is stale, shared by mistake or missing changes an answer. It also checks each step's contract."""
 
+import sys
 import zlib
 from types import SimpleNamespace
 
@@ -96,13 +97,36 @@ def generate(engine, prompts, adapter=None, **options):
 def submit(engine, prompts, adapter=None, **options):
     """Queue a job without waiting for it, as a server would."""
     prepared = engine.prepare(prompts, resolve(engine.checkpoint, options))
-    job = Job("tokens", adapter, [search for searches in prepared for search in searches])
+    job = Job(engine.program, adapter, [search for searches in prepared for search in searches])
     engine.scheduler.submit(job)
     return job
 
 
 def results(job):
     return [result for search in job.requests for result in search.results()]
+
+
+def interrupted(point, call):
+    """Press Ctrl-C at one of the points where Python delivers a signal, and say how many the call got through."""
+    reached = 0
+
+    def interrupt(frame, event, argument):
+        nonlocal reached
+        code = frame.f_code
+        # An exception raised in a generator as it is being collected would be swallowed.
+        if event in ("call", "c_return") and "fourfold" in code.co_filename and not code.co_flags & 0x20:
+            reached += 1
+            if reached == point:
+                raise KeyboardInterrupt
+
+    sys.setprofile(interrupt)
+    try:
+        call()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
+    return reached
 
 
 def ids(random, low, high):

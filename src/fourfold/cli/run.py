@@ -73,6 +73,8 @@ class _Run:
 
         streams = sys.stdout.isatty() and self.given.keys().isdisjoint({"json", "ray"})
         if self.task.name == "chat" and self.typed and "json" not in self.given and not self.inputs.file.has_columns:
+            if "ray" in self.given:
+                raise InputError("--ray shares out a file's rows, not a typed chat. Give --input, or leave it out.")
             live.converse(self._load(), self.task, **self.options)
             return 0
         model, rows = self._start()

@@ -8,7 +8,7 @@ import pyarrow as pa
 import ray.data
 
 from fourfold.bulk import WORK, Role, attempt
-from fourfold.cluster.placement import place, portable
+from fourfold.cluster.placement import place, portable, portable_options
 from fourfold.cluster.workers import ATTEMPTS, Worker
 from fourfold.errors import InputError
 from fourfold.files.output import result_names
@@ -47,7 +47,9 @@ def map_task(
     require(checkpoint, task)
     present = dataset.columns() or []
     read = _columns(work.roles, columns, present)
-    fields = [name for name in work.fields if name != "index" and (name != "generations" or options.get("n", 1) > 1)]
+    fields = [
+        name for name in work.fields if name != "index" and (name != "generations" or options.get("n") not in (None, 1))
+    ]
     names = result_names(present, (*fields, *["error"] * arguments.flag("keep_going", keep_going)))
     placement = place(workers, load or {}, spare_cores=1)
     return dataset.map_batches(
@@ -55,7 +57,13 @@ def map_task(
         batch_size=arguments.count("batch_size", work.batch_size if batch_size is None else batch_size),
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(size=placement.count),
-        fn_constructor_args=(task, portable(model), checkpoint.fingerprint, placement.loading, options),
+        fn_constructor_args=(
+            task,
+            portable(model),
+            checkpoint.fingerprint,
+            placement.loading,
+            portable_options(options),
+        ),
         fn_args=(read, names),
         udf_modifying_row_count=False,
         max_task_retries=ATTEMPTS - 1,

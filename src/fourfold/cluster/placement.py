@@ -60,12 +60,20 @@ def place(count: int | None, loading: Mapping[str, Any], spare_cores: int = 0) -
     if (count or 1) > fit:
         each = f"{threads} threads" + " and a GPU" * gpus
         raise InputError(f"The Ray cluster has room for {fit} copies with {each}, not {count or 1}. Ask for less.")
-    settings = {name: portable(value) if name in _FOLDERS else value for name, value in loading.items()}
+    settings = portable_options(loading)
     settings |= {"threads": threads, "device": "cuda" if gpus else "cpu"}
     return Placement(count or max(1, min(fit, cores // threads)), {"num_cpus": threads, "num_gpus": gpus}, settings)
 
 
-_FOLDERS = "adapter", "speculate", "prefix_cache"
+def portable_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """With the folders among them by their full paths."""
+    changed = dict(options)
+    for name, value in options.items():
+        if name == "prefix_cache" and isinstance(value, str) and value:  # a folder even before it exists
+            value = Path(value)
+        if name in ("adapter", "prefix_cache") or (name == "speculate" and value not in ("lookup", "self")):
+            changed[name] = portable(value)
+    return changed
 
 
 def portable(source: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from fourfold.backends import Backend
 from fourfold.batch import PAGE_TOKENS, Span, pages_for
@@ -31,20 +31,33 @@ class Caching:
 class Cache:
     def __init__(self, spec: ModelSpec, backend: Backend, caching: Caching) -> None:
         self._reach, self._lookback, self.caching = spec.reach, spec.lookback, caching
-        room = caching.memory_bytes or backend.cache_bytes
+        room = backend.cache_bytes if caching.memory_bytes is None else caching.memory_bytes
         page_bytes, window_bytes = backend.pages.page_bytes, backend.windows.page_bytes
         window_room = 0 if not window_bytes else room // 3 if page_bytes else room
         self.pool = PagePool(backend.pages, (room - window_room) // page_bytes if page_bytes else 2**31)
-        self.windows = WindowPool(backend.windows, self._reach.window)
+        self.windows = WindowPool(backend.windows, self._reach.window, window_room // max(1, window_bytes))
         self._windowed = window_bytes > 0
-        self._window_limit = window_room // max(1, window_bytes)
+        # A step's own tokens take window pages too: a quarter of them at most, so that little memory still batches.
+        self.step_tokens = backend.step_tokens
+        if self._windowed and spec.decoder:
+            self.step_tokens = min(self.step_tokens, max(1, self.windows.limit // 4) * PAGE_TOKENS)
         self._promised: dict[Request, int] = {}  # window pages
-        self._spare_windows = self._all_windows = self._window_limit - pages_for(backend.step_tokens)
+        self._spare_windows = self._all_windows = max(0, self.windows.limit - pages_for(self.step_tokens))
         self.reuse: Reuse | None = None
         if caching.prefixes and spec.architecture in ("decoder", "causal-encoder-decoder"):
             limit = room // 4 if caching.prefix_bytes is None else caching.prefix_bytes
             self.reuse = Reuse(self.pool, self.windows, limit, caching.folder)
         self.prompt_tokens = self.cached_tokens = self.replayed_tokens = 0
+
+    def most_sequences(self, tokens: int) -> int:
+        """How many of that length can decode together, for their windows' sake."""
+        return self._all_windows // self.windows.pages_to_decode(tokens) if self._windowed else 2**31
+
+    def most_tokens(self, sequences: int, whole: bool = False) -> int:
+        """How long that many sequences can get, for their windows' sake. A `whole` one is run in one step."""
+        if not self._windowed or (not whole and self.most_sequences(2**31) >= sequences):
+            return 2**31
+        return (self.windows.limit if whole else self._all_windows) // sequences * PAGE_TOKENS
 
     def admit(self, request: Request, job: Job, spare: int) -> bool:
         """Give a request pages for all its present tokens at once, so that a prompt never stalls halfway.
@@ -77,19 +90,23 @@ class Cache:
         found = reuse.load_pages(leader, found, first_read // PAGE_TOKENS) if reuse else 0
         leader.marks = self._marks(found, first_read) if reuse else ()
         # Windows can be saved only where every layer has run.
-        wanted = min([first_read, *(PAGE_TOKENS * mark for mark in leader.marks if self._reach.upper)])
-        wanted -= self._reach.drafter * (job.program == "verify")
-        plan = replay.plan(self._reach, mode, found * PAGE_TOKENS, wanted, request.prompt_length)
-        if reuse and self._windowed:
-            plan = reuse.restore_windows(leader, plan, mode)
+        drafter = self._reach.drafter if job.program == "verify" else 0
+        saving = leader.marks if self._reach.upper or drafter else ()
+        wanted = min([first_read, *(PAGE_TOKENS * mark for mark in saving)]) - drafter
+        if request.decoder_floor is None:
+            plan = replay.plan(self._reach, mode, found * PAGE_TOKENS, wanted, request.prompt_length)
+            if reuse and self._windowed:
+                plan = reuse.restore_windows(leader, plan, mode)
+            if mode == "window":
+                request.decoder_floor = plan.floors[1] if self._reach.upper else 0
+        else:
+            plan = replay.again(self._reach, found * PAGE_TOKENS, wanted, request.decoder_floor)
         leader.replay, leader.cached = plan, plan.start
         for other, pages in zip(others, shared, strict=True):
             other.pages = self.pool.share(leader.pages, pages)
             self.pool.extend(other.pages, length)
-            own = replay.plan(self._reach, "exact", pages * PAGE_TOKENS, wanted, 0)
-            if mode == "window" and self._reach.upper:  # its decoder must see no more than it did before
-                own = replace(own, floors=(own.start, max(own.start, plan.floors[1])))
-            other.replay, other.cached, other.marks = own, own.start, ()
+            other.replay = replay.again(self._reach, pages * PAGE_TOKENS, wanted, request.decoder_floor or 0)
+            other.cached, other.marks = other.replay.start, ()
         self._count(request, plan, length)
         return True
 
@@ -116,6 +133,8 @@ class Cache:
             span.before = history.tokens[max(0, start - self._lookback) : start]
         if self._windowed and request.paged:
             self.windows.trim(history.window, start)
+            if self.reuse:  # saved windows give way to these tokens'
+                self.reuse.memory.free_windows(self.windows.limit - pages_for(len(tokens)) - 1)
             self.windows.open(history.window, start, stop)
             span.windows = history.window.table
         return span
@@ -137,8 +156,6 @@ class Cache:
             history.marks += (pages,)
         self.reuse.save(history, pages)
         self.reuse.persist(history, pages)
-        while self.windows.used > self._window_limit and self.reuse.memory.evict():
-            pass
 
     def fork(self, parent: History, child: History) -> None:
         child.pages, child.cached, child.replay = self.pool.share(parent.pages), parent.cached, parent.replay
@@ -174,10 +191,9 @@ class Cache:
             history.pages, history.cached, history.window = array("i"), 0, Window()
 
     def _make_room(self, pages: int) -> bool:
-        while pages > self.pool.available:
-            if not (self.reuse and self.reuse.memory.evict()):
-                return False
-        return True
+        if self.reuse:
+            self.reuse.memory.free_pages(pages)
+        return pages <= self.pool.available
 
     def _windows_wanted(self, request: Request) -> int:
         if request.whole:

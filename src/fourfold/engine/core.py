@@ -49,7 +49,7 @@ class Engine:
         self.spec = checkpoint.spec
         token_rows = max(_FEWEST_ROWS, _STEP_LOGITS // self.spec.vocabulary)
         self.cache = Cache(self.spec, backend, caching or Caching())
-        self.scheduler = Scheduler(self.cache, backend.step_tokens, token_rows, guesser)
+        self.scheduler = Scheduler(self.cache, self.cache.step_tokens, token_rows, guesser)
         self.program = guesser.program if guesser else "tokens"  # the one that generation runs
         self.driver = Driver(self.scheduler, backend)
         self._speller = Speller(checkpoint.tokenizer) if checkpoint.tokenizer else None
@@ -94,6 +94,7 @@ class Engine:
                 request.segments = checked_segments(item.segments, kinds, len(tokens))
             if paged:
                 self._check_pages(pages_for(len(tokens)) + pages_for(len(source or ())), "Shorten the input.")
+                self._check_windows(len(tokens), 1, pooled, "Shorten the input")
             passes.append(request)
         self.driver.run(Job(program, adapter, list(passes)))
         return [request.output for request in passes]
@@ -142,7 +143,7 @@ class Engine:
             stated = options.max_new_tokens or max(0, (options.max_length or 0) - prompt)
             shared = prompt // PAGE_TOKENS
             pages = shared + (self.cache.pool.limit - pages_for(source) - shared) // options.beams
-            room = min(context - prompt, pages * PAGE_TOKENS + 1 - prompt)
+            room = min(context, pages * PAGE_TOKENS + 1, self.cache.most_tokens(options.beams)) - prompt
             tokens = max(1, options.min_tokens, min(room, stated or max(options.fallback_tokens, 3 * source)))
         if prompt + tokens > context:
             name = "max_tokens" if options.max_tokens else "the fewest new tokens"
@@ -159,10 +160,14 @@ class Engine:
         each = pages_for(brief.rules.max_length - 1) - shared
         shared += pages_for(len(brief.source or ()))
         self._check_pages(shared + options.beams * each, "Shorten the prompt, or lower max_tokens or beams.")
+        self._check_windows(
+            brief.rules.max_length, options.beams, False, "Shorten the prompt, lower max_tokens or beams"
+        )
         if options.beams > 1:
             return [Beams(brief, getattr(self.backend, "reductions", reductions))]
         seed = options.seed if options.seed is not None or not options.temperature else int.from_bytes(os.urandom(16))
-        together = min(self.scheduler.max_width, (self.cache.pool.limit - shared) // max(1, each))
+        fit = min((self.cache.pool.limit - shared) // max(1, each), self.cache.most_sequences(brief.rules.max_length))
+        together = min(self.scheduler.max_width, fit)
         samples = range(options.n)
         return [Sampling(brief, samples[first : first + together], seed or 0) for first in samples[::together]]
 
@@ -194,6 +199,13 @@ class Engine:
         if source is not None:
             raise InputError("Only an encoder-decoder's decoder reads a source. Leave it out.")
         return None
+
+    def _check_windows(self, tokens: int, sequences: int, whole: bool, fix: str) -> None:
+        if tokens > (most := self.cache.most_tokens(sequences, whole)):
+            raise InputError(
+                f"This request may reach {tokens} tokens, but memory holds the windows of {most}. "
+                f"{fix}, or load the model with more cache_memory."
+            )
 
     def _check_pages(self, pages: int, fix: str) -> None:
         """A request that fits when it is alone always ends, since the oldest one is never preempted."""

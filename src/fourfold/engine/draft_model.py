@@ -75,13 +75,15 @@ class DraftModel(Guesser):
         if not self._cache.open(history, len(tokens) + guesses - 1):
             return False
         while (left := len(tokens) - 1 - history.cached) > MOST_GUESSES:
-            self._backend.run("tokens", Batch([self._span(follower, min(left, self._backend.step_tokens))]))
+            self._backend.run("tokens", Batch([self._span(follower, min(left, self._cache.step_tokens))]))
             self._cache.filled(follower, history)
         return True
 
     def _start(self, request: Request) -> _Follower | None:
         source, follower = request.source, _Follower(request)
         if source and (len(source) > self._context or max(source) >= self._source_vocabulary):
+            return None
+        if follower.max_length > self._cache.most_tokens(1):
             return None
         if not self._cache.admit(follower, _JOB, spare=len(self._followers)):
             return None

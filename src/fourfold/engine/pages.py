@@ -90,6 +90,9 @@ class PagePool:
     def hold(self, page: int) -> None:
         self._references[page] += 1
 
+    def is_shared(self, page: int) -> bool:
+        return self._references[page] > 1
+
     def let_go(self, page: int) -> None:
         while page != _NO_PAGE:
             self._references[page] -= 1

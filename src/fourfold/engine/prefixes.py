@@ -46,6 +46,7 @@ class Prefixes:
         # Each page's name, and each name's windows, least recently used first. A page is always younger than those
         # that follow it, which hold it. Two sequences that ran together may leave two pages of one name.
         self._entries: OrderedDict[int | bytes, bytes | Saved] = OrderedDict()
+        self._saved: OrderedDict[bytes, Saved] = OrderedDict()  # the windows among them
 
     def find(self, names: Sequence[bytes]) -> Ints:
         """A new table of the longest known start of those pages."""
@@ -65,17 +66,16 @@ class Prefixes:
         self._shrink()
 
     def find_windows(self, name: bytes) -> Saved | None:
-        saved = self._entries.get(name)
-        if not isinstance(saved, Saved):
-            return None
-        self._entries.move_to_end(name)
+        if saved := self._saved.get(name):
+            self._entries.move_to_end(name)
+            self._saved.move_to_end(name)
         return saved
 
     def add_windows(self, name: bytes, saved: Saved) -> None:
         """Take over the windows at the end of the page of that name."""
         if self.find_windows(name) or self._size(saved) > self.limit_bytes:
             return self._windows.release(saved.window)
-        self._entries[name] = saved
+        self._entries[name] = self._saved[name] = saved
         self.bytes += self._size(saved)
         self._shrink()
 
@@ -83,22 +83,43 @@ class Prefixes:
         """Let go of the least recently used entry. False if there is none."""
         if not self._entries:
             return False
-        key, entry = self._entries.popitem(last=False)
-        if isinstance(entry, Saved):
-            self.bytes -= self._size(entry)
-            self._windows.release(entry.window)
-            return True
-        assert isinstance(key, int)
+        self._forget(*self._entries.popitem(last=False))
+        return True
+
+    def free_pages(self, wanted: int) -> None:
+        """Evict until the pool has that many. What running sequences hold would free nothing, so it stays."""
+        entries, spared = self._entries, []
+        while entries and self._pool.available < wanted:
+            key, entry = entries.popitem(last=False)
+            page = key if isinstance(key, int) else self._pages.get(key)
+            if page is not None and self._pool.is_shared(page):
+                spared.append((key, entry))
+            else:
+                self._forget(key, entry)
+        for key, entry in reversed(spared):
+            entries[key] = entry
+            entries.move_to_end(key, last=False)
+
+    def free_windows(self, most: int) -> None:
+        """Evict saved windows until no more than that many window pages are in use."""
+        while self._saved and self._windows.used > most:
+            name = next(iter(self._saved))
+            self._forget(name, self._entries.pop(name))
+
+    @property
+    def window_pages(self) -> int:
+        return len({page for saved in list(self._saved.values()) for page in saved.window.held})
+
+    def _forget(self, key: int | bytes, entry: bytes | Saved) -> None:
+        if isinstance(key, bytes):
+            saved = self._saved.pop(key)
+            self.bytes -= self._size(saved)
+            return self._windows.release(saved.window)
+        assert isinstance(entry, bytes)
         if self._pages.get(entry) == key:
             del self._pages[entry]
         self.bytes, self.pages = self.bytes - self._page_bytes, self.pages - 1
         self._pool.let_go(key)
-        return True
-
-    @property
-    def window_pages(self) -> int:
-        entries = list(self._entries.values()) if self._windows.used else []
-        return len({page for entry in entries if isinstance(entry, Saved) for page in entry.window.held})
 
     @property
     def _page_bytes(self) -> int:

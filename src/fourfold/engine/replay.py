@@ -41,6 +41,12 @@ def plan(reach: Reach, mode: Mode, kept: int, needed: int, prompt: int) -> Repla
     return Replay(start, kept, needed, (start, max(start, decoder_floor)))
 
 
+def again(reach: Reach, kept: int, needed: int, decoder_floor: int) -> Replay:
+    """For a sequence that lost its windows halfway. Its decoder must see just what it did before, and no more."""
+    start = plan(reach, "exact", kept, needed, 0).start
+    return Replay(start, kept, needed, (start, max(start, decoder_floor)))
+
+
 def resume(replay: Replay, mode: Mode, position: int, floors: Floors) -> Replay | None:
     """The plan, given windows that were saved at `position`. None if they hold less than it would rebuild."""
     if mode != "window":

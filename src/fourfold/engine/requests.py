@@ -46,6 +46,7 @@ class Request:
     done = False
     salt: str | None = None  # it shares prefixes only with requests that have the same
     cached_tokens: int | None = None  # found in the prefix cache, once it has started
+    decoder_floor: int | None = None  # with window replay, the first position that its decoder ran
     speculative = False  # whether `advance` can take rows for guesses
     guess: Sequence[int] = ()  # the tokens that follow its last in this step
 

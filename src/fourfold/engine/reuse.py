@@ -53,10 +53,8 @@ class Reuse:
         """Keep a sequence's first pages in memory, and its windows at each of its marks that it has reached."""
         extend_names(history.names, history.tokens, pages)
         for mark in history.marks:
-            reached = self._windows.reaching(mark * PAGE_TOKENS)
-            if mark <= pages and history.window.first <= reached.start and mark <= len(history.window.table):
-                saved = Saved(self._windows.share(history.window, reached), history.replay.floors)
-                self.memory.add_windows(history.names[mark], saved)
+            if mark <= pages and (saved := self._windows_held(history, mark)):
+                self.memory.add_windows(history.names[mark], Saved(self._windows.share(saved.window), saved.floors))
         self.memory.add(history.pages, history.names[1 : pages + 1])
 
     def persist(self, history: History, pages: int) -> None:
@@ -71,15 +69,17 @@ class Reuse:
                 break
         for mark in (mark for mark in history.marks if mark <= count):
             files.append(file := _windows_file(history, mark))
-            if not folder.has(file) and (saved := self._windows_at(history, mark)):
+            saved = self._windows_held(history, mark) or self.memory.find_windows(history.names[mark])
+            if saved and not folder.has(file):
                 folder.write(file, _FLOORS.pack(*saved.floors) + self._windows.store.read(saved.window.held).tobytes())
         folder.used(files)
 
-    def _windows_at(self, history: History, mark: int) -> Saved | None:
-        first = self._windows.reaching(mark * PAGE_TOKENS).start
-        if history.window.first <= first:
-            return Saved(Window(history.window.table[:mark], first), history.replay.floors)
-        return self.memory.find_windows(history.names[mark])
+    def _windows_held(self, history: History, mark: int) -> Saved | None:
+        """A view of a sequence's windows after that many pages, if it has got there and still holds them."""
+        window, first = history.window, self._windows.reaching(mark * PAGE_TOKENS).start
+        if window.first <= first and mark <= len(window.table):
+            return Saved(Window(window.table[:mark], first), history.replay.floors)
+        return None
 
 
 def _page_file(history: History, pages: int) -> str:

@@ -7,30 +7,16 @@ from any thread; the rest is for one caller at a time, who alternates `plan` and
 
 from collections import deque
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from itertools import filterfalse
 from typing import Any
 
-from fourfold.batch import Span
 from fourfold.engine.cache import Cache
 from fourfold.engine.pages import Ints
-from fourfold.engine.requests import History, Job, Request
+from fourfold.engine.requests import Job, Request
 from fourfold.engine.speculation import Guesser
-from fourfold.families import Adapter
+from fourfold.engine.steps import Step, lacks_only_last
 
-_NONE, _ONE = range(0), range(1)
 _GUESSING_TOKENS = 24  # a decoding step of more is limited by arithmetic, so wrong guesses would cost their full price
-
-
-@dataclass(slots=True)
-class Step:
-    program: str
-    adapter: Adapter | None
-    tokens_left: int
-    rows_left: int
-    spans: list[Span]
-    readers: list[tuple[Request, int]]  # each request in the step, with its number of output rows
-    pieces: list[tuple[Request, History]] = field(default_factory=list)  # of prompts
 
 
 class _Lane:
@@ -165,7 +151,7 @@ class Scheduler:
                 return step
         lane.just_encoded = False
         rows = self.token_rows if lane.program in ("tokens", "verify") else self.step_tokens
-        step = Step(lane.program, lane.adapter, self.step_tokens, rows, [], [])
+        step = Step(lane.program, lane.adapter, self.cache, self.step_tokens, rows)
         behind, guesses = [], self._guesses(lane, step)
         for request in list(lane.running):
             if not request.decoding:
@@ -191,7 +177,7 @@ class Scheduler:
     def _add_prompts(self, lane: _Lane, step: Step, behind: list[Request], only_short: bool = False) -> None:
         for request in behind:
             if request in lane.running:
-                self._add_chunk(step, request)
+                step.add_chunk(request)
         while lane.queue and not lane.has_sources and step.tokens_left > 0 and step.rows_left > 0:
             if only_short:
                 job = next((job for job in lane.queue if self._is_short(job.waiting[0])), None)
@@ -200,11 +186,12 @@ class Scheduler:
                 lane.queue.remove(job)
                 lane.queue.appendleft(job)
             request = lane.queue[0].waiting[0]
-            if request.whole and step.spans and not self._fits_whole(step, request):
+            if not (step.can_take(request) and self._start(lane, request)):
                 break
-            if not self._start(lane, request):
-                break
-            (self._add_next_tokens if request.decoding else self._add_chunk)(step, request)
+            if request.decoding:
+                self._add_next_tokens(step, request)
+            else:
+                step.add_chunk(request)
 
     def _guesses(self, lane: _Lane, step: Step) -> dict[Request, Ints]:
         room = min(_GUESSING_TOKENS, step.tokens_left, step.rows_left) - lane.width
@@ -213,7 +200,7 @@ class Scheduler:
         return self.guesser.guess([each for each in lane.running if each.decoding and each.speculative], room)
 
     def _plan_sources(self, lane: _Lane) -> Step:
-        step = Step("source", lane.adapter, self.step_tokens, 0, [], [])
+        step = Step("source", lane.adapter, self.cache, self.step_tokens, 0)
         # A long queue would otherwise get a poorly filled step for each request that ends.
         if lane.width > self.max_width - self.max_width // 8:
             return step
@@ -222,61 +209,17 @@ class Scheduler:
             assert request.source is not None
             if (step.spans and len(request.source) > step.tokens_left) or not self._start(lane, request):
                 break
-            step.spans.append(Span(request.source, _NONE, 0, request.source_pages))
-            step.readers.append((request, 0))
-            step.tokens_left -= len(request.source)
+            step.add_source(request, request.source)
         return step
 
-    @staticmethod
-    def _fits_whole(step: Step, request: Request) -> bool:
-        assert request.read is not None
-        return len(request.histories[0].tokens) <= step.tokens_left and len(request.read) <= step.rows_left
-
     def _add_next_tokens(self, step: Step, request: Request, guess: Ints | None = None) -> None:
-        histories, cache = request.histories, self.cache
-        for history in histories:
-            while not cache.open(history, history.cached + 1):
+        for history in request.histories:
+            while not self.cache.open(history, history.cached + 1):
                 youngest = next(reversed(self._holders))
                 self._preempt(youngest)
                 if youngest is request:
                     return
-        count = len(histories)
-        if guess and cache.open(history, history.cached + 1 + len(guess)):
-            request.guess, count = guess, 1 + len(guess)
-            step.spans.append(cache.span(request, history, history.tokens[-1:] + guess, range(count)))
-        else:
-            step.spans += [cache.span(request, history, history.tokens[-1:], _ONE) for history in histories]
-        step.readers.append((request, count))
-        step.tokens_left -= count
-        step.rows_left -= count
-
-    def _add_chunk(self, step: Step, request: Request) -> None:
-        history = request.histories[0]
-        end, wanted = len(history.tokens), request.read
-        if len(request.histories) > 1:
-            # Beams or samples that were preempted catch up one by one, then take their last tokens together.
-            end, wanted = end - 1, _NONE
-            history = next(each for each in request.histories if each.cached < end)
-        elif wanted is None:
-            wanted = range(end - 1, end)
-        start = history.cached
-        first = max(start, wanted.start)
-        if request.whole:
-            if step.spans and not self._fits_whole(step, request):
-                return
-        else:
-            end = min(end, start + step.tokens_left, first + step.rows_left if wanted else end)
-            if end <= start:
-                return
-        last = min(end, wanted.stop)
-        read = range(first - start, last - start) if first < last else _NONE
-        step.spans.append(self.cache.span(request, history, history.tokens[start:end], read))
-        if request.paged:
-            step.pieces.append((request, history))
-        step.readers.append((request, 1 if request.pooled else len(read)))
-        step.tokens_left -= end - start
-        step.rows_left -= len(read)
-        request.decoding = _lacks_only_last(request)
+        step.add_last_tokens(request, guess)
 
     def _start(self, lane: _Lane, request: Request) -> bool:
         """Move the request at the head of the lane's queue to those running, if there is room for it."""
@@ -301,7 +244,7 @@ class Scheduler:
                 self._starved = lane
             return False
         self._starved, self._last_served = None, lane
-        request.decoding = _lacks_only_last(request)
+        request.decoding = lacks_only_last(request)
         return True
 
     def _enqueue(self, job: Job) -> None:
@@ -342,6 +285,8 @@ class Scheduler:
             return
         lane = self._lanes[_lane_key(job)]
         for request in [request for request in lane.running if request.job is job]:
+            if request.decoding and not job.error:  # its caller left, and may well go on from what it had read
+                self.cache.keep(request.histories[0], request.histories[0].cached)
             self._stop(request)
         if job.waiting:
             lane.queue.remove(job)
@@ -349,7 +294,3 @@ class Scheduler:
         if self._starved is lane:
             self._starved = None
         del self._jobs[job]
-
-
-def _lacks_only_last(request: Request) -> bool:
-    return request.read is None and all(each.cached >= len(each.tokens) - 1 for each in request.histories)

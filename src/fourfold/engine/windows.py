@@ -25,8 +25,8 @@ class Window:
 class WindowPool:
     """It never refuses a page: requests are admitted only when their windows will fit."""
 
-    def __init__(self, store: PageStore, behind: int) -> None:
-        self.store, self._behind = store, behind
+    def __init__(self, store: PageStore, behind: int, limit: int = 2**31) -> None:
+        self.store, self._behind, self.limit = store, behind, limit
         self._references: list[int] = []
         self._free: list[int] = []
 
@@ -62,11 +62,8 @@ class WindowPool:
             self._drop(window.table[window.first : first])
             window.first = first
 
-    def share(self, window: Window, pages: range | None = None) -> Window:
-        copy = (
-            Window(window.table[:], window.first) if pages is None else Window(window.table[: pages.stop], pages.start)
-        )
-        assert copy.first >= window.first
+    def share(self, window: Window) -> Window:
+        copy = Window(window.table[:], window.first)
         for page in copy.held:
             self._references[page] += 1
         return copy
@@ -83,7 +80,7 @@ class WindowPool:
     def _take(self) -> int:
         if not self._free:
             old = len(self._references)
-            size = max(_FIRST_RESERVE, old + old // 2)
+            size = max(old + 1, min(self.limit, max(_FIRST_RESERVE, old + old // 2)))
             self.store.reserve(size)
             self._references += [0] * (size - old)
             self._free += reversed(range(old, size))

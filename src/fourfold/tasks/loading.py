@@ -1,5 +1,6 @@
 """From the arguments of `load` to an engine. All that can be checked is, before anything slow is done."""
 
+import logging
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +23,8 @@ from fourfold.tasks import arguments
 from fourfold.tasks.devices import choose_device
 
 AskedKV = Literal["float32", "bfloat16", "int8", "fp8", "fp4"]
+
+log = logging.getLogger("fourfold")
 
 _PROBE = "The 12 quick foxes don't jump; naïve ones do.\n"
 
@@ -106,9 +109,10 @@ def open_engine(checkpoint: Checkpoint, asked: Asked, caching: Caching, speculat
     if draft:
         draft_backend = replace(asked, shard=False).open(draft)[0]
         # The two hold the same tokens, so they share the memory as their pages do.
-        room, own, its = caching.memory_bytes or backend.cache_bytes, _page_bytes(backend), _page_bytes(draft_backend)
-        caching = replace(caching, memory_bytes=room * own // (own + its))
-        following = Caching(memory_bytes=room * its // (own + its), prefixes=caching.prefixes)
+        own, its = _page_bytes(backend), _page_bytes(draft_backend)
+        caching = replace(caching, memory_bytes=caching.memory_bytes or backend.cache_bytes)
+        following = replace(_share(caching, its, own + its), replay="exact", folder=None)
+        caching = _share(caching, own, own + its)
         guesser = DraftModel(draft.spec, draft_backend, following, spec)
     elif speculate == "lookup":
         guesser = Lookup()
@@ -119,7 +123,17 @@ def open_engine(checkpoint: Checkpoint, asked: Asked, caching: Caching, speculat
         formats = settings.precision, settings.kv, asked.backend, settings.device.partition(":")[0]
         identity = storage.digest(checkpoint.fingerprint, formats, getattr(backend, "target", None), code)
         caching = replace(caching, identity=identity)
-    return Engine(checkpoint, backend, caching, guesser), settings
+    engine = Engine(checkpoint, backend, caching, guesser)
+    if caching.folder and not engine.cache.reuse:  # no error, since one server's models are all loaded alike
+        log.warning(
+            "%s (%s) has no prefixes to cache, so it leaves the folder empty.", checkpoint.source, spec.architecture
+        )
+    return engine, settings
+
+
+def _share(caching: Caching, part: int, whole: int) -> Caching:
+    memory, kept = (size and size * part // whole for size in (caching.memory_bytes, caching.prefix_bytes))
+    return replace(caching, memory_bytes=memory, prefix_bytes=kept)
 
 
 def _check_speculation(checkpoint: Checkpoint, speculate: object) -> Checkpoint | None:
