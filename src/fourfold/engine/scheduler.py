@@ -5,6 +5,7 @@ every decoding sequence gets its one token first, and prompts fill what is left.
 from any thread; the rest is for one caller at a time, who alternates `plan` and `finish`.
 """
 
+import sys
 from collections import deque
 from collections.abc import Hashable
 from itertools import filterfalse
@@ -285,7 +286,8 @@ class Scheduler:
             return
         lane = self._lanes[_lane_key(job)]
         for request in [request for request in lane.running if request.job is job]:
-            if request.decoding and not job.error:  # its caller left, and may well go on from what it had read
+            # A caller who left may go on from what it had read. But no file can be opened while Python exits.
+            if request.decoding and not job.error and not sys.is_finalizing():
                 self.cache.keep(request.histories[0], request.histories[0].cached)
             self._stop(request)
         if job.waiting:
