@@ -28,8 +28,8 @@ class Outcome:
 
 @pytest.fixture(scope="session")
 def loaded():
-    """`fourfold.load`, once for each model. Tiny ones gain nothing from a second thread."""
-    return functools.cache(functools.partial(fourfold.load, threads=1))
+    """`fourfold.load`, once for each model, which must remember no earlier test. Tiny ones need no second thread."""
+    return functools.cache(functools.partial(fourfold.load, threads=1, prefix_cache=False))
 
 
 @pytest.fixture
