@@ -1,6 +1,6 @@
 """What generation gives back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
@@ -22,5 +22,5 @@ class Generation:
     token_ids: list[int]  # the new tokens, with the one that ended them
     finish_reason: FinishReason
     prompt_tokens: int
-    cached_tokens: int = 0
+    cached_tokens: int = field(default=0, compare=False)  # a hit changes no result
     logprobs: list[TokenLogprob] | None = None  # one for each token, if they were asked for
