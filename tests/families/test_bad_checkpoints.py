@@ -172,6 +172,12 @@ def test_a_pickle_cannot_run_code(tiny, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_huge_config_is_not_read_whole(tmp_path):
+    with (tmp_path / "config.json").open("wb") as file:
+        file.truncate(2**30)  # sparse, so it takes no room
+    assert_refused(tmp_path, "far too large")
+
+
 def test_what_is_not_a_models_folder(tiny, tmp_path):
     assert_refused(tmp_path / "absent", "There is no folder")
     assert_refused("./absent", "There is no folder")

@@ -18,6 +18,7 @@ from fourfold.engine.inputs import vocabulary
 from fourfold.errors import InputError
 from fourfold.spec import HeadName
 from fourfold.tasks import arguments
+from fourfold.tasks.loading import open_source
 from fourfold.tasks.reader import Reader, softmax
 from fourfold.tasks.windows import Frames, consecutive
 
@@ -111,6 +112,7 @@ def check(model: Folder | Model, texts: str | Iterable[str] | None = None, **loa
     if "adapter" in load_arguments:
         raise InputError("check compares the checkpoint alone. Merge the adapter into it first, or leave it out.")
     if not isinstance(model, Model):
+        open_source("The model", model)  # refuses an adapter, which `load` would follow
         model = load(model, **load_arguments)
     elif load_arguments:
         raise InputError(

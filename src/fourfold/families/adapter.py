@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from fourfold import storage
 from fourfold.errors import CheckpointError
 from fourfold.families import files, hub
-from fourfold.families.checkpoint import Checkpoint, check_unchanged, digests
+from fourfold.families.checkpoint import Checkpoint, check_unchanged, digests, open_checkpoint
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -122,6 +122,23 @@ class Adapter:
             if value not in plain[name] if name in plain else value and _REFUSED.fullmatch(name):
                 raise self._refusal(f"it sets {name} to {value!r}")
         self.updates()
+
+
+def open_base(source: str, folder: Path) -> Checkpoint:
+    """The model that the adapter in a folder names. As in PEFT, a relative path starts from the working directory."""
+    config = files.read_json(folder / "adapter_config.json")
+    base, fix = config.get("base_model_name_or_path"), f"load the base model yourself, with {source} as `adapter`."
+    if not base or not isinstance(base, str):
+        raise CheckpointError(f"{source} is an adapter with no base_model_name_or_path. Add that, or {fix}")
+    if (revision := config.get("revision")) not in (None, "main"):
+        raise CheckpointError(f"{source} is an adapter for revision {revision!r} of {base}. Download that, and {fix}")
+    try:
+        checkpoint = open_checkpoint(base)
+    except CheckpointError as error:
+        raise CheckpointError(f"{source} is an adapter for {base}. {error} Or {fix}") from error
+    if files.present(folder, files.TOKENIZER):
+        storage.log.info("The tokenizer and chat template are those of %s, not the ones in %s.", base, source)
+    return checkpoint
 
 
 def open_adapter(source: str | Path, checkpoint: Checkpoint) -> Adapter:

@@ -96,12 +96,13 @@ def check_unchanged(known: dict[Path, str]) -> None:
 def open_checkpoint(source: str | Path) -> Checkpoint:
     """Only the first opening of given content imports transformers or PyTorch: later ones read what it found."""
     folder = hub.locate(source, vet=read_spec)
+    files.refuse_adapter(folder)
     modules = sentence.modules(folder)
     model_folder = modules[0][1]
     if not files.present(model_folder, ("config.json",)) or not files.present(model_folder, files.WEIGHTS):
         from fourfold.families.description import read_config
 
-        read_config(model_folder)  # an adapter or an unknown family is more use to hear about than absent weights
+        read_config(model_folder)  # an unknown family is more use to hear about than absent weights
     weights = digests(p for each in (model_folder, *sentence.dense_folders(modules)) for p in files.weight_files(each))
     settings = _settings(folder, modules)
 
@@ -147,6 +148,7 @@ def read_spec(source: str | Path) -> ModelSpec:
 
 def read_settings(folder: Path) -> dict[str, Any]:
     """What `describe` makes of a folder's configs alone. As with a checkpoint, only the first reading is slow."""
+    files.refuse_adapter(folder)
     modules = sentence.modules(folder)
 
     def describe(file: BinaryIO) -> None:

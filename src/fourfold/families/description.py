@@ -69,11 +69,7 @@ def describe(folder: Path, modules: list[sentence.Module], weights: bool = True)
 
 def read_config(folder: Path) -> dict[str, Any]:
     if not (folder / "config.json").is_file():
-        is_adapter = (folder / "adapter_config.json").is_file()
-        fix = (
-            "It is an adapter: load its base model, with this as `adapter`." if is_adapter else "Give a model's folder."
-        )
-        raise CheckpointError(f"{folder} has no config.json. {fix}")
+        raise CheckpointError(f"{folder} has no config.json. Give a model's folder.")
     if (folder / "adapter_config.json").is_file():  # transformers would apply it, but only if PEFT is installed
         raise CheckpointError(
             f"{folder} holds both a model and an adapter. Move the adapter's files to a folder of their own, "
@@ -89,17 +85,20 @@ def read_config(folder: Path) -> dict[str, Any]:
     if raw.get("per_layer_config") and not raw["model_type"].startswith("gemma4"):  # which checks its own
         raise unsupported("per_layer_config", raw["per_layer_config"], "the same settings for every layer")
     for part in (raw, raw.get("text_config")):
-        for name, value in part.items() if isinstance(part, dict) else ():
-            most = _MOST_LAYERS if name in _LAYER_COUNTS else LARGEST
-            counts = (
-                value if name == "intermediate_size" and isinstance(value, list) else [value]
-            )  # Gemma 3n's, by layer
-            for count in counts if name in _LAYER_COUNTS + _SIZES and value is not None else ():
-                if not (type(count) is int and 0 < count <= most):
-                    raise CheckpointError(
-                        f"{folder}/config.json has {name} {count!r}. Make it a count from 1 to {most}."
-                    )
+        if isinstance(part, dict):
+            _check_counts(part, folder)
     return raw
+
+
+def _check_counts(settings: dict[str, Any], folder: Path) -> None:
+    for name in _LAYER_COUNTS + _SIZES:
+        if (value := settings.get(name)) is None:
+            continue
+        most = _MOST_LAYERS if name in _LAYER_COUNTS else LARGEST
+        by_layer = name == "intermediate_size" and isinstance(value, list)  # as Gemma 3n has it
+        for count in value if by_layer else [value]:
+            if not (type(count) is int and 0 < count <= most):
+                raise CheckpointError(f"{folder}/config.json has {name} {count!r}. Make it a count from 1 to {most}.")
 
 
 @contextmanager

@@ -31,6 +31,22 @@ TOKENIZER = (
     *("chat_template.jinja", "chat_template.json"),
 )
 
+_MOST_JSON_BYTES = 2**27  # several times the index of the largest checkpoint
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class OnlyAdapter(CheckpointError):
+    """A model was wanted, and a folder holds just an adapter for one."""
+
+    folder: Path
+
+
+def refuse_adapter(folder: Path) -> None:
+    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+        error = OnlyAdapter(f"{folder} has no config.json. It is an adapter: give its base model, or merge the two.")
+        error.folder = folder
+        raise error
+
 
 def present(folder: Path, names: tuple[str, ...]) -> list[Path]:
     return [folder / name for name in names if (folder / name).is_file()]
@@ -43,21 +59,23 @@ def inside(folder: Path, name: object, named_by: Path) -> Path:
     return folder / name
 
 
-def check_content(path: Path) -> None:
-    """Refuse a file that is missing, or that only stands in for its content."""
+def read_start(path: Path, size: int = len(_LFS_POINTER)) -> bytes:
+    """Refuses a file that is missing, or that only stands in for its content."""
     try:
         with path.open("rb") as file:
-            start = file.read(40)
+            start = file.read(size)
     except (OSError, ValueError) as error:
         raise CheckpointError(f"Cannot read {path}: {error}. Download or save it again.") from error
-    if start.startswith(b"version https://git-lfs"):
+    if start.startswith(_LFS_POINTER):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+    return start
 
 
 def read_json(path: Path, kind: type = dict) -> Any:
-    check_content(path)
+    if len(content := read_start(path, _MOST_JSON_BYTES)) == _MOST_JSON_BYTES:
+        raise CheckpointError(f"{path} is far too large to be a file of settings. Check that it is the right one.")
     try:
-        data = json.loads(path.read_bytes())
+        data = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}. Correct it, or download it again.") from error
     if not isinstance(data, kind):
@@ -81,7 +99,7 @@ def weight_files(folder: Path, names: tuple[str, ...] = WEIGHTS) -> list[Path]:
         named = {repr(name): name for name in shards.values()}  # a hundred thousand tensors may share a few files
         files = sorted({inside(folder, name, index) for name in named.values()})
     for path in files:
-        check_content(path)
+        read_start(path)
     return files
 
 

@@ -19,7 +19,7 @@ def convert(paths: list[Path]) -> bytes:
         for path in paths:
             if path.suffix == ".json":
                 files.read_json(path)
-            files.check_content(path)
+            files.read_start(path)
             Path(copies, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
         try:
             settings, backend = _load(copies)
