@@ -124,6 +124,9 @@ def test_the_command_takes_a_config_file(tmp_path, request, capsys):
     assert open_checkpoint(tmp_path / "out").spec.drafter.block == 4
 
 
+VAST = {"hidden_size": 2**24, "moe_intermediate_size": 2**24, "n_routed_experts": 2**16}
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -131,7 +134,8 @@ def test_the_command_takes_a_config_file(tmp_path, request, capsys):
         ({"config": CONFIG, "layers": 4}, "Leave out layers"),
         ({"config": CONFIG, "dropout": 0.1}, "no dropout"),
         ({"config": CONFIG, "objective": "mlm"}, "cannot learn mlm"),
-        ({"config": CONFIG | {"text_config": CONFIG["text_config"] | {"engram_vocab_size": 2**32}}}, "needs .* GB"),
+        ({"config": CONFIG | {"text_config": CONFIG["text_config"] | {"engram_vocab_size": 2**32}}}, "needs .* [GT]iB"),
+        ({"config": CONFIG | {"text_config": CONFIG["text_config"] | VAST}}, "no machine holds"),
     ],
 )
 def test_what_cannot_be_trained_is_refused(tmp_path, options, message):

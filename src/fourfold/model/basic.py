@@ -1,14 +1,21 @@
 """The small modules: those that hold weights, and the residual connection round a sublayer."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from fourfold import spec
+from fourfold.errors import CheckpointError
 from fourfold.model import ops
 from fourfold.model.parts import Context, build, builds
 
+_MOST_VALUES = 2**56  # in one weight: PyTorch counts its bytes in 63 bits, even where it allocates none
+
 
 def parameter(*shape: int) -> nn.Parameter:
+    if math.prod(shape) > _MOST_VALUES:
+        raise CheckpointError(f"This config calls for a weight of {list(shape)}, which no machine holds. Correct it.")
     return nn.Parameter(torch.empty(shape))
 
 

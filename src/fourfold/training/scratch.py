@@ -24,6 +24,7 @@ from fourfold.families.export import Exporter, class_name
 from fourfold.families.own import config_for
 from fourfold.families.registry import family_of
 from fourfold.model import Transformer
+from fourfold.pages import tables
 from fourfold.spec import CAUSAL, Architecture, Memory, ModelSpec, Source, Stack, Visibility
 from fourfold.storage import log
 from fourfold.tasks.windows import Frames, stretches
@@ -103,7 +104,7 @@ def parameters(spec: ModelSpec) -> int:
 def check_room(parameters: int, what: str) -> None:
     if (needed := parameters * _BYTES_PER_PARAMETER) > memory():
         raise InputError(
-            f"Training {what} needs {needed / 2**30:,.0f} GB, and this machine has {memory() / 2**30:,.0f}. "
+            f"Training {what} needs {tables.size(needed)}, and this machine has {tables.size(memory())}. "
             "Choose a smaller model."
         )
 

@@ -88,7 +88,8 @@ class NormedAttention(Attention):
 def sparse_gate(x: Tensor, activation: Activation, deviations: float) -> Tensor:
     """As a gated `activate`, of the gate's excess over that many standard deviations above its row's mean."""
     gate, up = x.float().chunk(2, dim=1)
-    deviation, mean = torch.std_mean(gate, dim=1, correction=0, keepdim=True)
+    mean = gate.mean(1, keepdim=True)  # not `std_mean`, which warns when a step leaves this layer no rows
+    deviation = torch.linalg.vector_norm(gate - mean, dim=1, keepdim=True) * gate.shape[1] ** -0.5
     return ops.OPS["activate"](functional.relu(gate - (mean + deviation * deviations)), activation) * up
 
 
