@@ -205,3 +205,9 @@ def test_the_command(tiny, tmp_path, capsys):
     assert "--head must be" in run("Tea", "--head=4", status=1).err
     assert "exactly one text" in run("Tea", "is", status=1).err
     assert "--overwrite" in run("Tea", f"--output={tmp_path}/text.txt", status=1).err
+
+
+@pytest.mark.parametrize("layers", ["0,3-1", "0,99999"])
+def test_no_layer_that_is_asked_for_is_passed_over(command, layers):
+    status, _, err = command("attention", "model", "text", "--layers", layers)
+    assert (status, "ranges that rise" in err) == (2, True)

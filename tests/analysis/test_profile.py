@@ -156,6 +156,13 @@ def test_a_saved_report_is_shown_and_compared(folder, command, tmp_path):
     assert change["ratio"] == speeds[1] / speeds[0]
 
 
+def test_the_prompts_are_never_overwritten(command, tmp_path):
+    (prompts := tmp_path / "prompts.json").write_text('{"text": "Hello"}\n')
+    for option in ("--output", "--trace"):
+        status, _, err = command("profile", tmp_path, "--input", prompts, option, prompts, "--overwrite")
+        assert (status, "is an input" in err) == (1, True)
+
+
 def test_a_report_of_version_1_still_opens(caplog):
     report = Profile.load(SAMPLE)
     assert report.to_json()["format_version"] == 1

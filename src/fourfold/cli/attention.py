@@ -28,7 +28,9 @@ _MOST_LAYERS = 2**16
 
 def _layers(text: str) -> list[int]:
     ends = [[integer(end) for end in part.split("-", 1)] for part in text.split(",")]
-    return [number for each in ends for number in range(each[0], min(each[-1], _MOST_LAYERS) + 1)]
+    if not all(each[0] <= each[-1] <= _MOST_LAYERS for each in ends):
+        raise ValueError(f"{text!r} must be numbers of layers, or ranges that rise, such as 0,4-7.")
+    return [number for each in ends for number in range(each[0], each[-1] + 1)]
 
 
 _GENERATION = tuple(option for option in options.GENERATION if option.name not in ("n", "logprobs"))

@@ -46,6 +46,8 @@ def run_profile(given: dict[str, Any]) -> int:
     from fourfold.pages import shell
 
     output, overwrite = given.get("output"), "overwrite" in given
+    for path in filter(None, (output, given.get("trace"))):
+        shell.destination(path, overwrite, [given.get("input")])
     kind = None if output is None else shell.destination(output, overwrite).suffix.lower()
     if kind not in (None, ".json", ".html", ".htm"):
         raise InputError(f"The output is a report or a page, so {output} should end in .json or .html.")
@@ -61,11 +63,14 @@ def run_profile(given: dict[str, Any]) -> int:
         report = profile(given["model"], given_texts(given), overwrite=overwrite, **measuring)
     comparison = report.against(baseline) if baseline else None
     if "json" in given:
-        terminal.write(to_json(report.to_json() | ({"comparison": comparison.to_json()} if comparison else {})) + "\n")
+        shown = to_json(report.to_json() | ({"comparison": comparison.to_json()} if comparison else {}))
     else:
-        terminal.write(f"{report}\n" + (f"\n{comparison}\n" if comparison else ""))
-    if output and comparison and kind != ".json":
-        shell.write(output, views.page(report, comparison.tables()), overwrite)
-    elif output:
-        report.save(output, overwrite)
+        shown = f"{report}\n\n{comparison}" if comparison else str(report)
+    try:
+        terminal.write(shown + "\n")
+    finally:  # a closed pipe must not lose what was measured, and nor must a full disk
+        if output and comparison and kind != ".json":
+            shell.write(output, views.page(report, comparison.tables()), overwrite)
+        elif output:
+            report.save(output, overwrite)
     return 0
