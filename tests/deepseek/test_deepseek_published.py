@@ -16,7 +16,8 @@ from fourfold.backends import open_backend
 from fourfold.batch import PAGE_TOKENS, Batch, Span
 from fourfold.families import open_checkpoint, read_spec
 from fourfold.families.deepseek import deepseek_v41
-from fourfold.families.deepseek_weights import stored_tensors
+from fourfold.families.deepseek_weights import layout
+from fourfold.families.mapped import stored_as
 from fourfold.model import KVCache, Transformer, formats, ops
 from fourfold.model.deepseek import engram, indexer
 from fourfold.model.deepseek.entries import read_entries, rounded
@@ -178,9 +179,10 @@ def test_the_real_config_gives_every_tensor(published, real):
             about = row["dtype"], tuple(map(int, row["stored_shape"].split("x")))
             experts = range(int(row["count"]) // len(layers))
             wanted |= {row["name"].format(i=i, e=e): about for i in layers for e in experts}
-    found = [
-        each for tensors in stored_tensors(real, Transformer.unallocated(real).shapes()).values() for each in tensors
-    ]
+    found = []
+    for parameter, shape in Transformer.unallocated(real).shapes().items():
+        names, format = layout(real, parameter)
+        found += [each for name in names for each in stored_as(name, format, shape[-2:])]
     assert len(found) == len(wanted)
     assert {name: (dtype, shape) for name, dtype, shape in found} == wanted
 

@@ -8,6 +8,7 @@ from fourfold.errors import CheckpointError
 from fourfold.families import deepseek_engram, deepseek_weights
 from fourfold.families.family import Config, Family, activation, require, unsupported
 from fourfold.families.mapped import BLOCK
+from fourfold.families.validation import LARGEST
 from fourfold.spec import CAUSAL, Embedding, Head, ModelSpec, Norm, Norms, Rotary, Source, Visibility
 from fourfold.spec.deepseek import (
     Candidates,
@@ -26,7 +27,6 @@ from fourfold.spec.deepseek import (
     StreamStack,
 )
 
-_LARGEST = 2**24
 _OWN_IN_DRAFTER = ("n_routed_experts", "num_experts_per_tok")
 
 
@@ -44,7 +44,7 @@ class Settings:
     def __getattr__(self, name: str) -> Any:
         return self.values.get(name)
 
-    def count(self, name: str, least: int = 1, most: int = _LARGEST, multiple: int = 1) -> int:
+    def count(self, name: str, least: int = 1, most: int = LARGEST, multiple: int = 1) -> int:
         value, kind = self.values.get(name), f"a multiple of {multiple}" if multiple > 1 else "a whole number"
         fits = type(value) is int and least <= value <= most and value % multiple == 0
         _check(fits, f"{name} is {value!r:.40}, not {kind} from {least} to {most}")
@@ -121,7 +121,7 @@ def _expert_format(config: Config) -> Any:
 
 def _attentions(text: Settings, names: list[str]) -> list[SparseAttention]:
     """A layer with a ratio reads the nearest cache, and the nearest selection, that is made at or below it."""
-    ratios, depth = text.counts("compress_ratios", _LARGEST), len(names)
+    ratios, depth = text.counts("compress_ratios", LARGEST), len(names)
     _check(len(ratios) >= depth, f"compress_ratios has {len(ratios)} entries for {depth} layers")
     _check(not any(ratios[depth:]), "compress_ratios must be 0 for the draft layers")
     writers, choosers = text.layers("kv_source_layer_ids"), text.layers("index_source_layer_ids")
@@ -153,7 +153,7 @@ def _attentions(text: Settings, names: list[str]) -> list[SparseAttention]:
 
 def _pooled(text: Settings, choosers: list[int], ratios: list[int]) -> dict[int, Candidates]:
     """The layer that builds the pool, and those that choose within it."""
-    if text.candidate_source_layer_id is None or (first := text.count("candidate_source_layer_id", -_LARGEST)) < 0:
+    if text.candidate_source_layer_id is None or (first := text.count("candidate_source_layer_id", -LARGEST)) < 0:
         return {}
     _check(first in choosers, f"candidate_source_layer_id {first} is not in index_source_layer_ids")
     layers = [index for index in choosers if index >= first]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from fourfold.families.mapped import Format, Stored, stored_as
+from fourfold.families.mapped import Format
 from fourfold.spec import ModelSpec
 from fourfold.spec.deepseek import DSpark, RoutedExperts, StreamStack
 
@@ -86,12 +86,3 @@ def layout(spec: ModelSpec, parameter: str) -> tuple[list[str], Format]:
         count = feed_forward.router.experts if "{e}" in stored else 1
         names = [f"{layer}.{stored.format(e=expert)}" for expert in range(count)]
     return names, "float32" if not quantised else quantised if format == "fp4" else format
-
-
-def stored_tensors(spec: ModelSpec, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, list[Stored]]:
-    """For each parameter, the tensors that a checkpoint of this spec has for it, scales included."""
-    found = {}
-    for parameter, shape in shapes.items():
-        names, format = layout(spec, parameter)
-        found[parameter] = [each for name in names for each in stored_as(name, format, shape[-2:])]
-    return found

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fourfold.errors import CheckpointError
 from fourfold.families.mapped import Bytes, Mapped, MappedWeights, stored_as
-from fourfold.families.weights import Shapes, listed
+from fourfold.families.weights import Shapes, refuse_extra, refuse_missing
 
 
 class Packed(Tensor):
@@ -82,20 +82,12 @@ def take(weights: MappedWeights, shapes: Shapes, is_leftover: Callable[[str], bo
                 )
             explained.add(stored)
         taken[name] = Packed(mapped, shape) if stacked or mapped.quantised else _floats(mapped).view(shape)
-    if extra := [name for name in weights.places if name not in explained and not is_leftover(name)]:
-        raise CheckpointError(
-            f"{weights.folder} holds weights that its config has no place for: {listed(extra)}. "
-            "Check the config's sizes, or remove them if they are not needed."
-        )
+    refuse_extra(weights.folder, [name for name in weights.places if name not in explained and not is_leftover(name)])
     return taken
 
 
 def _require(weights: MappedWeights, names: list[str]) -> None:
-    if missing := [name for name in names if name not in weights.places]:
-        raise CheckpointError(
-            f"{weights.folder} lacks weights that its config calls for: {listed(missing)}. "
-            "Download or save it again, with the config that belongs to it."
-        )
+    refuse_missing(weights.folder, [name for name in names if name not in weights.places])
 
 
 def _floats(mapped: Mapped) -> Tensor:

@@ -57,6 +57,22 @@ def projections(spec: ModelSpec) -> dict[str, tuple[int, list[int]]]:
     return found
 
 
+def refuse_missing(folder: Path, names: list[str]) -> None:
+    if names:
+        raise CheckpointError(
+            f"{folder} lacks weights that its config calls for: {listed(names)}. "
+            "Download or save it again, with the config that belongs to it."
+        )
+
+
+def refuse_extra(folder: Path, names: list[str]) -> None:
+    if names:
+        raise CheckpointError(
+            f"{folder} holds weights that its config has no place for: {listed(names)}. "
+            "Check the config's sizes and architectures, or remove them if they are not needed."
+        )
+
+
 def listed(names: Iterable[str], most: int = 6) -> str:
     names = list(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
@@ -119,16 +135,8 @@ class Stored:
                 weights[name] = self.family.computed[name](*shape)
             else:
                 missing += [part[0] for part in parts if not self._choices(part)]
-        if missing:
-            raise CheckpointError(
-                f"{self.folder} lacks weights that its config calls for: {listed(missing)}. "
-                "Download or save it again, with the config that belongs to it."
-            )
-        if extra := [name for name in self.tensors if name not in explained and not self.family.is_leftover(name)]:
-            raise CheckpointError(
-                f"{self.folder} holds weights that its config has no place for: {listed(extra)}. "
-                "Check the config's sizes and architectures, or remove them if they are not needed."
-            )
+        refuse_missing(self.folder, missing)
+        refuse_extra(self.folder, [n for n in self.tensors if n not in explained and not self.family.is_leftover(n)])
         return weights
 
     def _piece(self, stored: str, shape: tuple[int, ...], transposed: bool) -> Tensor:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
+from fourfold.pages.charts import round_ticks
 from fourfold.training.history import History
 
 _WIDTH, _HEIGHT = 720, 400
@@ -21,7 +20,7 @@ def loss_plot(history: History) -> str:
     training = [tuple(run.mean(1)) for run in runs]
     validation = [(each.step, each.loss) for each in history.validations]
     losses = [loss for _, loss in training + validation]
-    levels = ticks(min(losses), max(losses))
+    levels = round_ticks(min(losses), max(losses))
 
     def x(step: float) -> float:
         return round(_LEFT + (_RIGHT - _LEFT) * step / steps, 1)
@@ -33,7 +32,7 @@ def loss_plot(history: History) -> str:
     for level in levels:
         parts.append(f'<path d="M{_LEFT} {y(level)}H{_RIGHT}" stroke="#e5e5e5"/>')
         parts.append(f'<text x="{_LEFT - 8}" y="{y(level) + 4}" text-anchor="end">{level:.4g}</text>')
-    for step in ticks(0, steps):
+    for step in round_ticks(0, steps):
         if step <= steps and step == int(step):
             parts.append(f'<text x="{x(step)}" y="{_BOTTOM + 18}" text-anchor="middle">{step:,.0f}</text>')
     parts.append(f'<text x="{(_LEFT + _RIGHT) // 2}" y="{_BOTTOM + 38}" text-anchor="middle">step</text>')
@@ -45,11 +44,3 @@ def loss_plot(history: History) -> str:
     parts += [f'<circle cx="{x(step)}" cy="{y(loss)}" r="3" fill="{_VALIDATION}"/>' for step, loss in validation]
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {_HEIGHT}" font-family="sans-serif"'
     return "\n".join([f'{opening} font-size="13"><title>Loss by step</title>', *parts, "</svg>\n"])
-
-
-def ticks(low: float, high: float) -> list[float]:
-    """About five round numbers that enclose the two."""
-    span = max(high - low, 1e-3 * abs(high), 1e-9)
-    unit = 10 ** math.floor(math.log10(span / 6))
-    gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= span / 6)
-    return [gap * index for index in range(math.floor(low / gap), math.ceil((low + span) / gap) + 1)]

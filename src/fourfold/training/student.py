@@ -26,13 +26,8 @@ from fourfold.training.objectives.labels import Labels
 from fourfold.training.scratch import check_room, initial, parameters
 
 _NEW_HEAD_SPREAD = 0.02
-_NO_PADDING_ROW = (
-    "gpt2",
-    "t5",
-    "mt5",
-    "fourfold",
-    "deepseek_v41",
-)  # in the others, transformers holds the pad token's row fixed
+# In the others, transformers holds the pad token's row fixed.
+_NO_PADDING_ROW = ("gpt2", "t5", "mt5", "fourfold", "deepseek_v41")
 _OLD_HEAD_SETTINGS = ("num_labels", "_num_labels", "id2label", "label2id", "problem_type", "torch_dtype", "auto_map")
 
 

@@ -12,11 +12,11 @@ import numpy as np
 
 from fourfold.analysis.comparison.contests import Contest
 from fourfold.errors import InputError
-from fourfold.model import Transformer
 from fourfold.spec import Architecture, ModelSpec
 from fourfold.training.job import prepare
 from fourfold.training.options import checked
 from fourfold.training.records import Record
+from fourfold.training.scratch import parameters
 
 _HELD_SHARE = 10  # one text in this many
 _STEP_TOKENS = 512
@@ -70,10 +70,6 @@ def equal_sizes(lessons: Mapping[Architecture, dict[str, Any]], workspace: Path)
         steps = (target - parameters(spec)) / (parameters(_widened(spec)) - parameters(spec))
         widths[architecture] = feed_forward(spec) + _WIDTH_STEP * round(steps)
     return widths
-
-
-def parameters(spec: ModelSpec) -> int:
-    return sum(map(math.prod, Transformer.unallocated(spec).shapes().values()))
 
 
 def feed_forward(spec: ModelSpec) -> int:

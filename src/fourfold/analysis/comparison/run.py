@@ -239,7 +239,7 @@ def _judged(
         results.append(
             Result(
                 architecture=name,
-                parameters=budget.parameters(trained),
+                parameters=scratch.parameters(trained),
                 feed_forward=budget.feed_forward(spec),
                 tokens=round(np.mean([run.tokens for run in runs])),
                 quality=spread(np.array(entrant.marks) @ shares),
