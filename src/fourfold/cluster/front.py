@@ -115,7 +115,7 @@ class _Front:
             for family in text_string_to_metric_families(text.decode()):
                 merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
                 merged.samples += [each._replace(labels=each.labels | {"replica": replica}) for each in family.samples]
-        return generate_latest(SimpleNamespace(collect=families.values))  # type: ignore[arg-type]
+        return generate_latest(SimpleNamespace(collect=families.values))
 
 
 def _last_line(error: Exception) -> str:

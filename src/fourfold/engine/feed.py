@@ -21,7 +21,8 @@ class Written:
     logprobs: Any  # the draft's linked list, which ends with these tokens
 
     def odds(self) -> list[Odds]:
-        found, link = [], self.logprobs
+        found: list[Odds] = []
+        link = self.logprobs
         while link and len(found) < len(self.tokens):
             entry, link = link
             found.append(entry)
