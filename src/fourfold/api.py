@@ -27,7 +27,7 @@ from fourfold.tasks.embed import embed
 from fourfold.tasks.fill import fill
 from fourfold.tasks.findings import Label, Ranked, Span
 from fourfold.tasks.generate import generate, stream
-from fourfold.tasks.loading import choose_caching, choose_settings, open_engine, open_source
+from fourfold.tasks.loading import choose_caching, choose_settings, open_adapted, open_engine
 from fourfold.tasks.reader import Reader
 from fourfold.tasks.score import Score, logits, score
 from fourfold.tasks.summarize import summarize
@@ -60,7 +60,7 @@ def load(
     prefix_disk: int | str | None = None,
     shard: bool = False,
 ) -> Model:
-    """Load a checkpoint by its Hugging Face name or from its folder.
+    """Load a checkpoint by its Hugging Face name or from its folder. A LoRA adapter brings its base model.
 
     Args:
         precision: "float32", "bfloat16", "int8" or "int4". By default the checkpoint's own.
@@ -83,8 +83,8 @@ def load(
     """
     asked = choose_settings(precision, device, threads, backend, kv, shard)
     caching = choose_caching(replay, prefix_cache, cache_memory, prefix_memory, prefix_disk)
-    checkpoint = open_source("The source", source)
-    adapters = Adapters(checkpoint, default=adapter)
+    checkpoint, default = open_adapted("The source", source, adapter)
+    adapters = Adapters(checkpoint, default)
     return Model(*open_engine(checkpoint, asked, caching, speculate), adapters)
 
 

@@ -1,5 +1,6 @@
 """Downloads, against a stand-in for the hub's client that fills a cache as the real one does."""
 
+import json
 import shutil
 
 import huggingface_hub
@@ -8,6 +9,7 @@ from beside_transformers import copied
 
 from fourfold.errors import CheckpointError
 from fourfold.families import hub, open_checkpoint, read_spec
+from fourfold.tasks.loading import open_adapted
 
 
 class FakeHub:
@@ -70,6 +72,15 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(fake,
     with pytest.raises(CheckpointError, match="mish"):
         open_checkpoint("maker/model")
     assert not (fake.snapshot / "model.safetensors").exists()
+
+
+def test_an_adapter_on_the_hub_leads_to_its_base(fake, tmp_path):
+    base, fake.folder = fake.folder, tmp_path / "adapter"
+    fake.folder.mkdir()
+    (fake.folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(base)}))
+    (fake.folder / "adapter_model.safetensors").touch()
+    checkpoint, adapter = open_adapted("The source", "maker/model")
+    assert (checkpoint.folder, adapter) == (base, "maker/model")
 
 
 def test_an_unknown_name(fake):

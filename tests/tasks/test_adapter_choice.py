@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import peft
 import pytest
@@ -6,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny import TEXT
 
 import fourfold
+from fourfold.analysis.check import check
 
 
 @pytest.fixture
@@ -52,3 +55,27 @@ def test_the_default_adapter_none_and_a_retrained_folder(tiny, load, oracle, tra
         assert_allclose(vector, theirs(ids).last_hidden_state[0].mean(0), atol=1e-4)
     with pytest.raises(fourfold.CheckpointError, match="missing"):
         model.embed(TEXT[0], adapter=tmp_path / "missing")
+
+
+def test_an_adapter_given_as_the_model_runs_on_the_base_that_it_names(tiny, train, tmp_path):
+    theirs, ids = train(tmp_path, 1, "llama", "tokens", ["q_proj", "v_proj"]), [5, 6, 7, 8]
+    model = fourfold.load(tmp_path, device="cpu", backend="reference")
+    assert_allclose(model.logits(ids), theirs(torch.tensor([ids])).logits[0], atol=2e-4)
+    with theirs.disable_adapter():
+        assert_allclose(model.logits(ids, adapter=False), theirs(torch.tensor([ids])).logits[0], atol=2e-4)
+    with pytest.raises(fourfold.InputError, match="an adapter already"):
+        fourfold.load(tmp_path, adapter=tmp_path)
+    with pytest.raises(fourfold.CheckpointError, match="It is an adapter"):
+        check(tmp_path)
+
+    path = tmp_path / "adapter_config.json"
+    config = json.loads(path.read_text())
+    for change, message in [
+        ({"base_model_name_or_path": None}, "no base_model_name_or_path"),
+        ({"base_model_name_or_path": str(tmp_path / "moved")}, "There is no folder.*load the base model yourself"),
+        ({"base_model_name_or_path": str(tmp_path)}, "It is an adapter"),
+        ({"revision": "v2"}, "revision 'v2'"),
+    ]:
+        path.write_text(json.dumps(config | change))
+        with pytest.raises(fourfold.CheckpointError, match=message):
+            fourfold.load(tmp_path)

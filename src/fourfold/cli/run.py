@@ -202,18 +202,17 @@ class _Run:
 
     def _identity(self, model: Model) -> dict[str, Any]:
         """Everything but the rows that decides the results. The model counts by its content, not its name."""
-        from fourfold.families import open_adapter
         from fourfold.storage import digest
 
         checkpoint, tokenizer = model.checkpoint, model.checkpoint.tokenizer
         vocabulary = tokenizer and (tokenizer.backend.to_str(), tokenizer.chat_template)
         settings = (checkpoint.generation, checkpoint.pipeline, checkpoint.input_limit, checkpoint.labels)
-        adapter = self.given.get("adapter")
+        adapter = model.adapters.default
         return {
             "command": self.task.name,
             "version of fourfold": fourfold.__version__,
             "model": digest(checkpoint.fingerprint, vocabulary, settings),
-            "adapter": adapter and open_adapter(adapter, checkpoint).fingerprint,
+            "adapter": adapter and adapter.fingerprint,
             "precision": model.precision,
             "kv": model.settings.kv,
             "replay": self.given.get("replay", "exact"),

@@ -16,7 +16,7 @@ from fourfold.files.parquet import column_of
 from fourfold.files.rows import Row, find_column, listed
 from fourfold.tasks import arguments
 from fourfold.tasks.abilities import require
-from fourfold.tasks.loading import open_source
+from fourfold.tasks.loading import open_adapted
 
 
 def map_task(
@@ -43,7 +43,7 @@ def map_task(
         options: The task's own.
     """
     work = WORK[arguments.choice("task", task, tuple(WORK))]
-    checkpoint = open_source("The model", model)
+    checkpoint = open_adapted("The model", model)[0]
     require(checkpoint, task)
     present = dataset.columns() or []
     read = _columns(work.roles, columns, present)

@@ -27,7 +27,7 @@ from fourfold.server.catalog import Adapters, by_name
 from fourfold.server.gate import Gate
 from fourfold.server.refusals import Refusal
 from fourfold.server.responses import as_json
-from fourfold.tasks.loading import open_source
+from fourfold.tasks.loading import open_adapted
 
 _PASSED = ("type", "http_version", "method", "scheme", "path", "raw_path", "query_string")
 
@@ -47,7 +47,7 @@ def replicated(
     settings, placement = settings or Settings(), place(replicas, loading)
     named = {name: portable(source) for name, source in by_name(sources).items()}
     for source in named.values():
-        open_source("A model's source", source)
+        open_adapted("A model's source", source)
     # The cluster stores a deployment's arguments, so it is told only the keys' digests.
     inner = replace(settings, api_keys=[sha256(key.encode()).hexdigest() for key in settings.api_keys])
     deployment = serve.deployment(

@@ -23,7 +23,7 @@ from fourfold.server.settings import Settings
 from fourfold.tasks import arguments
 from fourfold.tasks.abilities import obstacle
 from fourfold.tasks.classify import scores_relevance
-from fourfold.tasks.loading import open_source
+from fourfold.tasks.loading import open_adapted
 
 TASKS = ("chat", "generate", "translate", "summarize", "answer", "rerank", "classify", "tag", "fill", "embed", "score")
 
@@ -36,7 +36,7 @@ def load_models(sources: Iterable[str] | Mapping[str, str], **options: Any) -> d
     `cache_memory` and `prefix_memory` are for all together: the models that have a decoder get equal shares.
     """
     named = sources if isinstance(sources, Mapping) else by_name(sources)
-    checkpoints = {name: open_source("A model's source", source) for name, source in named.items()}
+    checkpoints = {name: open_adapted("A model's source", source)[0] for name, source in named.items()}
     if (sharing := sum(each.spec.decoder is not None for each in checkpoints.values())) > 1:
         options["cache_memory"] = options.get("cache_memory") or cache_bytes()
         for size in ("cache_memory", "prefix_memory"):

@@ -17,6 +17,8 @@ from fourfold.engine.replay import Mode
 from fourfold.engine.speculation import Guesser, Lookup, OwnDrafter
 from fourfold.errors import InputError
 from fourfold.families import Checkpoint, open_checkpoint
+from fourfold.families.adapter import open_base
+from fourfold.families.files import OnlyAdapter
 from fourfold.spec import Precision
 from fourfold.spec.packing import PACKINGS
 from fourfold.tasks import arguments
@@ -100,6 +102,17 @@ def open_source(name: str, source: object) -> Checkpoint:
     if not isinstance(source, str | os.PathLike) or not _is_name(source):
         raise InputError(f"{name} must be a Hugging Face name or a folder, not {arguments.describe(source)}.")
     return open_checkpoint(source if isinstance(source, str) else Path(source))
+
+
+def open_adapted(name: str, source: object, adapter: object = None) -> tuple[Checkpoint, object]:
+    """A model and its default adapter. A source that is an adapter stands for its base model with that adapter."""
+    try:
+        return open_source(name, source), adapter
+    except OnlyAdapter as found:
+        folder = found.folder
+    if adapter is not None:
+        raise InputError(f"{source} is an adapter already. Leave out adapter, or load the base model instead.")
+    return open_base(str(source), folder), source
 
 
 def open_engine(checkpoint: Checkpoint, asked: Asked, caching: Caching, speculate: object) -> tuple[Engine, Settings]:
