@@ -14,12 +14,17 @@ from itertools import islice
 from pathlib import Path
 from random import Random
 
+import numpy as np
+
 import fourfold
+from fourfold.batch import Batch, Span, pages_for
 from fourfold.conversion.corpus import Corpus, passages
 from fourfold.conversion.pass_keys import GREEDY, QUESTIONS, haystack
+from fourfold.engine.reductions import log_sum_exp
 
 SCORED, PREFILLED, DECODED = 2048, 8000, 48
 NEAREST, FARTHEST = 2000, 4000
+REPLAY_PROMPT, REPLAY_FOLLOWING, REPLAYED = 768, 32, (1, 16, 64, 128, 256)
 NAMES = ("Alice", "Boris", "Carmen")
 
 
@@ -85,22 +90,44 @@ def speed(loaders, texts, options):
 
 
 def cache(loaders, texts, options):
-    """The pages that the engine holds while it decodes."""
-    prompt = next(iter(texts.values())).take(PREFILLED)
+    """The pages of a long sequence, and the window pages that the engine holds while it decodes."""
+    prompt = next(iter(texts.values())).take(160)
 
     def held(load, kv):
         model = load(kv=kv, prefix_cache=False)
+        pages, windows = model.engine.backend.pages, model.engine.backend.windows
         with closing(model.stream(prompt, max_tokens=64, min_tokens=64, **GREEDY)) as stream:
-            for _ in islice(stream, 4):
-                allocated = model.engine.usage().cache_bytes
-        return allocated / PREFILLED
+            for _ in islice(stream, 3):
+                window_bytes = model.engine.usage().window_pages * windows.page_bytes
+        return (pages_for(PREFILLED) * pages.page_bytes + window_bytes) / PREFILLED
 
     original = held(loaders[0], "bfloat16")
     for kv in ("bfloat16", "fp4"):
-        show(f"Cache bytes a token, {kv} against bfloat16", original, held(partial(loaders[1], replay="window"), kv))
+        show(f"Cache bytes a token at {PREFILLED:,}, {kv} against bfloat16", original, held(loaders[1], kv))
 
 
-PARTS = {part.__name__: part for part in (perplexity, retrieval, speed, cache)}
+def replay(loaders, texts, options):
+    """The KL divergence from exact replay, over the tokens that follow a prompt, when the decoder runs only its end."""
+    backend, length = loaders[1]().engine.backend, REPLAY_PROMPT + REPLAY_FOLLOWING
+    table, divergences = list(range(pages_for(length))), {count: [] for count in REPLAYED}
+    backend.pages.reserve(len(table))
+    backend.windows.reserve(len(table))
+
+    def logprobs(tokens, start):
+        read = range(REPLAY_PROMPT - 1 - start, length - start)
+        span = Span(tokens[start:], read, start, table, windows=table, floors=(0, start))
+        logits = backend.run("tokens", Batch([span]))
+        return logits - log_sum_exp(logits)[:, None]
+
+    for tokens in (each for text in texts.values() for each in islice(text.once(length), options.documents)):
+        exact = logprobs(tokens, 0)
+        for count, found in divergences.items():
+            found.append((np.exp(exact) * (exact - logprobs(tokens, REPLAY_PROMPT - count))).sum(1).mean())
+    for count, found in divergences.items():
+        print(f"KL with {count} tokens replayed, {len(found)} prompts: {np.mean(found):.5f}", flush=True)
+
+
+PARTS = {part.__name__: part for part in (perplexity, retrieval, speed, cache, replay)}
 
 
 def main():

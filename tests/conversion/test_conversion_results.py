@@ -77,6 +77,7 @@ def test_held_out_text_is_never_fitted(tiny, prose):
     checkpoint, text = open_checkpoint(tiny("llama")), prose.read_text(encoding="utf-8")
     sources = [corpus.passages([each]) for each in (text, text, "Tea. " * 5000)]
     fitted, held = corpus.divide(checkpoint, sources, run.Random(0))
+    assert set(sources[2]) & set(fitted.passages)  # however small beside the others
     assert held.passages and not set(held.passages) & set(fitted.passages)
     assert set(held.passages) | set(fitted.passages) == {passage for source in sources for passage in source}
 

@@ -7,6 +7,7 @@ from importlib.resources import files
 from itertools import chain, cycle, islice, zip_longest
 from pathlib import Path
 from random import Random
+from typing import Any
 
 from fourfold.api import Model
 from fourfold.conversion.budget import Deadline
@@ -92,11 +93,12 @@ def _text_of(checkpoint: Checkpoint, row: Row) -> str:
 
 def write(model: Model, tokens: int, deadline: Deadline, random: Random) -> list[str]:
     """Samples from the model, until there are that many tokens or the time is up. It always writes a little."""
-    checkpoint, texts = model.checkpoint, []
+    checkpoint = model.checkpoint
+    texts: list[str] = []
     corpus, length = Corpus(checkpoint, []), min(_WRITTEN, checkpoint.spec.context - 1)
     varied = files("fourfold.backends").joinpath("calibration.txt").read_text(encoding="utf-8").split("\n\n")
     openings = [corpus.start + corpus.encode(text)[: min(_OPENING, length // 4)] for text in varied if text.isascii()]
-    ordinary = {"temperature": 0.9, "top_p": 0.95, "top_k": 50, "beams": 1, "repetition_penalty": 1.05}
+    ordinary: dict[str, Any] = {"temperature": 0.9, "top_p": 0.95, "top_k": 50, "beams": 1, "repetition_penalty": 1.05}
     while not texts or (deadline.left and tokens > 0):
         samples, step = [list(opening) for opening in random.choices(openings, k=_WRITERS)], 4
         while (step := min(step, length - max(map(len, samples)))) > 0:  # the prefix cache carries each call on
@@ -118,7 +120,8 @@ def passages(texts: list[str]) -> list[str]:
 
 def divide(checkpoint: Checkpoint, sources: list[list[str]], random: Random) -> tuple[Corpus, Corpus]:
     """The text to fit on and the text that is held out. Each takes from the sources in turn, whatever their sizes."""
-    shuffled = (random.sample(source, len(source)) for source in sources)
+    shuffled = [random.sample(source, len(source)) for source in sources]
     mixed = list(dict.fromkeys(passage for turn in zip_longest(*shuffled) for passage in turn if passage))
-    held = max(1, len(mixed) // _HELD_OUT)
-    return Corpus(checkpoint, mixed[held:]), Corpus(checkpoint, mixed[:held])
+    held = {passage for source in shuffled for passage in source[: len(source) // _HELD_OUT]} or {mixed[0]}
+    fitted, held_out = ([passage for passage in mixed if (passage in held) == which] for which in (False, True))
+    return Corpus(checkpoint, fitted), Corpus(checkpoint, held_out)

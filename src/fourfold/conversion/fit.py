@@ -59,8 +59,9 @@ def fit(teacher: Teacher, recordings: Sequence[Recording], boundary: int, key_di
         "memory_bias": torch.cat([torch.ones(pairs), torch.zeros(pairs), -mean @ projection]),
     }
     distances = _Distances(teacher, frequencies)
+    key_latents, value_latents = latents.split([key_dim - 2 * pairs, value_dim], dim=1)
     for layer in layers:
-        maps = layer.maps(*latents.split([key_dim - 2 * pairs, value_dim], dim=1), distances)
+        maps = layer.maps(key_latents, value_latents, distances)
         weights |= {f"{layer.index}.{name}": weight for name, weight in maps.items()}
     keys = Keys(1, key_dim, value_dim, Rotary(tuple(frequencies.tolist())))
     design = Design(boundary, keys, {layer.index: tuple(layer.readers) for layer in layers})

@@ -106,7 +106,7 @@ def convert(
         kind = _complete(sources, original, total.share(_WRITING), random)
         fitted, held_out = corpus.divide(checkpoint, sources, random)
         with torch_threads(threads), torch.no_grad():
-            design, weights, *tokens = _learn(checkpoint, fitted, shape, total, random)
+            design, weights, tokens = _learn(checkpoint, fitted, shape, total, random)
         folder.put(
             [(content, name) for name, content in saving.files(checkpoint, design, shape.window, weights).items()]
         )
@@ -115,7 +115,7 @@ def convert(
         assert checkpoint.spec.decoder
         layers = design.boundary, len(checkpoint.spec.decoder.layers) - design.boundary
         sizes = *layers, shape.window, shape.key_dim, shape.value_dim
-        result = Converted(path, checkpoint.source, *sizes, kind, *tokens, total.spent, report)  # type: ignore[call-arg]
+        result = Converted(path, checkpoint.source, *sizes, kind, *tokens, total.spent, report)
         record = {"format_version": FORMAT_VERSION, **asdict(result)}
         del record["folder"]
         folder.put([(as_json(record), CONVERSION)])
@@ -140,7 +140,7 @@ def _complete(sources: list[list[str]], model: Model, deadline: Deadline, random
 
 def _learn(
     checkpoint: Checkpoint, text: Corpus, shape: Shape, total: Deadline, random: Random
-) -> tuple[Design, Weights, int, int]:
+) -> tuple[Design, Weights, tuple[int, int]]:
     """With the tokens that were fitted, and those that were distilled."""
     teacher = Teacher(checkpoint, shape.window, min(checkpoint.spec.context, max(*LENGTHS, 4 * shape.window)))
     closing = sum(weight.numel() for weight in teacher.model.parameters()) / _PACKING_RATE + _COMPILING_SECONDS
@@ -169,4 +169,4 @@ def _learn(
     weights, distilled = distil(library, found, deadline)
     if not all(weight.isfinite().all() for weight in weights.values()):
         raise TrainingError(f"{checkpoint.source} gives numbers that are not finite on this text. Check its weights.")
-    return found.design, weights, fitted, distilled
+    return found.design, weights, (fitted, distilled)

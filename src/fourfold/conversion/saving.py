@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from fourfold.conversion.student import Design, Weights
 from fourfold.families import Checkpoint
@@ -24,7 +25,7 @@ def converted_spec(original: ModelSpec, design: Design, window: int) -> ModelSpe
         (own,) = layer.attention.sources
         near = replace(own, visibility=Visibility(window - 1, 0))
         far = Source(design.keys, Visibility(own.visibility.behind, -window), "memories.0")
-        fields = vars(layer.attention) | {"sources": (near, far)}
+        fields: dict[str, Any] = vars(layer.attention) | {"sources": (near, far)}
         return replace(layer, attention=LatentAttention(**fields, readers=design.readers[index]))
 
     layers = tuple(converted(index, layer) for index, layer in enumerate(stack.layers))

@@ -70,10 +70,11 @@ class Student:
                 q = ops.rotate(plain, rotation, teacher.dim)
                 near = self._near(index, segments, q, k, v)
                 if readers := design.readers.get(index):
-                    names = "far_key", "far_bias", "sink_key", "sink_value"
-                    far = self._far(index, weights, entries, plain, far_rotation)
+                    far, totals = self._far(index, weights, entries, plain, far_rotation)
+                    common = weights[f"{index}.far_key"], weights[f"{index}.far_bias"]
+                    sink = weights[f"{index}.sink_key"], weights[f"{index}.sink_value"]
                     settings = batch, readers, Visibility(teacher.behind(index), -teacher.window), teacher.scale
-                    mixed = blend(near, *far, plain, q, *(weights[f"{index}.{n}"] for n in names), *settings, "tokens")  # type: ignore[call-arg]
+                    mixed = blend(near, far, totals, plain, q, *common, *sink, *settings, "tokens")
                 else:
                     mixed = near[:, : -teacher.heads]
                 x = teacher.finish(index, x, mixed)

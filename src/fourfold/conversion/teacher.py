@@ -84,10 +84,10 @@ class Recording:
 class Teacher:
     def __init__(self, checkpoint: Checkpoint, window: int, longest: int) -> None:
         self.spec, self.window, self.longest = checkpoint.spec, window, longest
-        model = Transformer.pretrained(checkpoint)
+        model: Any = Transformer.pretrained(checkpoint)
         # A large model stays as it is stored, and each matrix is widened when it is used.
         small = 4 * sum(weight.numel() for weight in model.parameters()) < memory() // 8
-        self.model: Any = model.float() if small else model
+        self.model = model.float() if small else model
         self.layers: list[Any] = list(self.model.decoder.layers)
         head = self.model.heads["tokens"][0]
         self.table = (self.model.tokens if head.weight is None else head.weight).float()
