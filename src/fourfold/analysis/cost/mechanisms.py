@@ -26,7 +26,7 @@ def experts(step: Step, batch: Batch, routed: int | None = None) -> Work:
 
 @costs("map_heads")
 def _map_heads(step: Step, batch: Batch) -> Work:
-    return Work(products=row_count(step, batch) * math.prod(step.arguments["weight"].shape))
+    return Work(products=row_count(step, batch) * math.prod(step.arguments["table"].shape))
 
 
 @costs("mix_streams", "write_streams")
