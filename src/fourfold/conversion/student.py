@@ -24,6 +24,7 @@ from fourfold.spec import Keys, Visibility
 # Those that a conversion adds: "memory", "memory_bias", and each layer's after its number, as in "18.query_map".
 Weights = dict[str, Tensor]
 
+_BLENDED = ("far_key", "far_bias", "sink_key", "sink_value")
 _BACKWARD_SHARE = 0.3  # of the queries
 
 
@@ -71,10 +72,10 @@ class Student:
                 near = self._near(index, segments, q, k, v)
                 if readers := design.readers.get(index):
                     far, totals = self._far(index, weights, entries, plain, far_rotation)
-                    common = weights[f"{index}.far_key"], weights[f"{index}.far_bias"]
-                    sink = weights[f"{index}.sink_key"], weights[f"{index}.sink_value"]
-                    settings = batch, readers, Visibility(teacher.behind(index), -teacher.window), teacher.scale
-                    mixed = blend(near, far, totals, plain, q, *common, *sink, *settings, "tokens")
+                    own: dict[str, Any] = {name: weights[f"{index}.{name}"] for name in _BLENDED}
+                    seen = Visibility(teacher.behind(index), -teacher.window)
+                    own |= {"batch": batch, "readers": readers, "visibility": seen, "scale": teacher.scale}
+                    mixed = blend(near, far, totals, plain, q, **own, rows="tokens")
                 else:
                     mixed = near[:, : -teacher.heads]
                 x = teacher.finish(index, x, mixed)
