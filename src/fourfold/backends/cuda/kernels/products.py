@@ -32,8 +32,8 @@ def _plane(words, PLANE: tl.constexpr, BITS: tl.constexpr):
     if BITS:
         SHIFT: tl.constexpr = 23 - BITS - PLANE * BITS
         moved = words << SHIFT if SHIFT >= 0 else words >> -SHIFT
-        pattern = moved & ((1 << BITS) - 1 << 23 - BITS) | 127 + BITS << 23
-        return pattern.to(tl.float32, bitcast=True) - 1.5 * (1 << BITS)
+        pattern = moved & (2**BITS - 1 << 23 - BITS) | 127 + BITS << 23
+        return pattern.to(tl.float32, bitcast=True) - 1.5 * 2**BITS
     else:
         return words.to(tl.float32)
 
