@@ -35,5 +35,7 @@ def address():
     own = {"HOME": str(home), "RAY_TMPDIR": str(home), "FOURFOLD_CACHE": str(storage.folder())}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", _START], env=os.environ | own, **pipes) as head:
-        yield head.stdout.readline().strip()
+        found = head.stdout.readline().strip()
+        assert found, "the cluster did not start"
+        yield found
     shutil.rmtree(home, ignore_errors=True)
