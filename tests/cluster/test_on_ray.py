@@ -140,3 +140,18 @@ def test_an_address_with_no_cluster_is_refused_at_once(ray):
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(fourfold.Error, match="Cannot reach"), connected(f"127.0.0.1:{unused.getsockname()[1]}"):
             pass
+
+
+def test_a_pipeline_from_parquet_to_parquet(ray, tiny, tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from fourfold.cluster import map_task
+
+    folder = tiny("bert", "classes")
+    pq.write_table(pa.table({"body": TEXTS[:30]}), tmp_path / "in.parquet")
+    labelled = map_task(ray.data.read_parquet(str(tmp_path / "in.parquet")), "classify", folder, columns="body")
+    labelled.write_parquet(str(tmp_path / "out"))
+    found = {row["body"]: (row["label"], row["score"]) for row in pq.read_table(tmp_path / "out").to_pylist()}
+    best = (labels[0] for labels in fourfold.load(folder, device="cpu").classify(TEXTS[:30]))
+    assert found == {text: (each.label, each.score) for text, each in zip(TEXTS, best, strict=False)}

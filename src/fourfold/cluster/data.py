@@ -9,7 +9,7 @@ import ray.data
 
 from fourfold.bulk import WORK, Role, attempt
 from fourfold.cluster.placement import place, portable, portable_options
-from fourfold.cluster.workers import ATTEMPTS, Worker
+from fourfold.cluster.workers import Worker
 from fourfold.errors import InputError
 from fourfold.files.output import result_names
 from fourfold.files.parquet import column_of
@@ -66,7 +66,6 @@ def map_task(
         ),
         fn_args=(read, names),
         udf_modifying_row_count=False,
-        max_task_retries=ATTEMPTS - 1,
         **placement.resources,
     )
 
