@@ -71,7 +71,10 @@ class Batch:
 
     @cached_property
     def positions(self) -> list[int]:
-        return [position for span in self.spans for position in range(span.start, span.stop)]
+        return self.positions_of("tokens")
+
+    def positions_of(self, rows: Rows) -> list[int]:
+        return [position for span in self.spans for position in span.positions(rows)]
 
     @cached_property
     def segments(self) -> list[int]:

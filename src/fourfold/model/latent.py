@@ -47,7 +47,7 @@ def blend(
 ) -> Tensor:  # [rows, heads * dim]
     """Make one softmax of the window's, the global cache's and the sink."""
     (heads, dim), chosen = sink_key.shape, torch.tensor(readers, device=q.device)
-    positions = torch.tensor([at for span in batch.spans for at in span.positions(rows)], device=q.device)
+    positions = torch.tensor(batch.positions_of(rows), device=q.device)
     sink = (q.float().unflatten(1, (heads, dim)) * sink_key).sum(2) * scale
     sink = sink.masked_fill(~ops.visible(-positions[:, None], visibility), -math.inf)
     common = (plain.float().unflatten(1, (heads, dim))[:, chosen] * far_key).sum(2) * scale + far_bias

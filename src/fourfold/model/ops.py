@@ -110,8 +110,7 @@ def activate(x: Tensor, activation: Activation, gated: bool = False) -> Tensor:
 @op
 def rotation(like: Tensor, batch: Batch, rotary: Rotary, rows: Rows) -> Tensor:
     """The cosines, then the sines, of each token's angles, on the device of `like`."""
-    wanted = [position for span in batch.spans for position in span.positions(rows)]
-    positions = torch.tensor(wanted, dtype=torch.float32, device=like.device)
+    positions = torch.tensor(batch.positions_of(rows), dtype=torch.float32, device=like.device)
     angles = positions[:, None] * torch.tensor(rotary.frequencies, dtype=torch.float32, device=like.device)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * rotary.scale
 

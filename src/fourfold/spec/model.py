@@ -46,6 +46,10 @@ class ModelSpec(Part):
         return "encoder-decoder" if self.decoder.embedding else "causal-encoder-decoder"
 
     @property
+    def generates(self) -> bool:
+        return self.decoder is not None and "tokens" in self.heads
+
+    @property
     def stacks(self) -> dict[str, Stack]:
         return {name: stack for name, stack in (("encoder", self.encoder), ("decoder", self.decoder)) if stack}
 

@@ -158,7 +158,7 @@ def _check_speculation(checkpoint: Checkpoint, speculate: object) -> Checkpoint 
         raise InputError(
             f"speculate must be False, 'lookup', 'self' or a draft model, not {arguments.describe(speculate)}."
         )
-    if not _generates(checkpoint):
+    if not spec.generates:
         raise InputError(f"{source} ({spec.architecture}) does not generate, so it cannot speculate. Leave that out.")
     if speculate == "self" and not spec.drafter:
         raise InputError(f"{source} has no draft layers for speculate='self'. Use 'lookup', or name a draft model.")
@@ -166,17 +166,13 @@ def _check_speculation(checkpoint: Checkpoint, speculate: object) -> Checkpoint 
         return None
     draft = open_source("speculate", speculate)
     has_source = spec.architecture == "encoder-decoder"
-    if not _generates(draft) or (draft.spec.architecture == "encoder-decoder") != has_source:
+    if not draft.spec.generates or (draft.spec.architecture == "encoder-decoder") != has_source:
         wanted = "an encoder-decoder" if has_source else "a decoder or a causal encoder-decoder"
         raise InputError(f"{draft.source} cannot draft for {source}. Name {wanted} that generates text.")
     ours, theirs = checkpoint.tokenizer, draft.tokenizer
     if ours and theirs and ours.encode(_PROBE) != theirs.encode(_PROBE):
         raise InputError(f"{draft.source} cannot draft for {source}: their tokenizers differ. Name one of its family.")
     return draft
-
-
-def _generates(checkpoint: Checkpoint) -> bool:
-    return checkpoint.spec.decoder is not None and "tokens" in checkpoint.spec.heads
 
 
 def _is_name(value: object) -> bool:

@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 
 from fourfold.analysis.cost.blueprint import Config
 from fourfold.analysis.cost.meter import Meter
-from fourfold.analysis.cost.workloads import generates
 from fourfold.analysis.profiling import runs
 from fourfold.analysis.profiling.conditions import built_in_prompts, conditions
 from fourfold.analysis.profiling.phases import phase
@@ -139,9 +138,9 @@ def _workload(
 ) -> tuple[list[Sequence[int]], int]:
     """The prompts' ids, and how many tokens follow each. Only the defaults give way to the context."""
     checkpoint, spec = model.checkpoint, model.checkpoint.spec
-    if not generates(spec) and new:
+    if not spec.generates and new:
         raise InputError(f"{checkpoint.source} ({spec.architecture}) writes no tokens. Leave out max_tokens.")
-    follows = generates(spec) and spec.architecture != "encoder-decoder"
+    follows = spec.generates and spec.architecture != "encoder-decoder"
     limit = spec.context if follows else checkpoint.input_limit
     if texts is None:
         room = limit - (new or min(MAX_TOKENS, limit // 4)) * follows
@@ -158,7 +157,7 @@ def _workload(
             raise InputError(
                 f"There are {len(ids)} prompts, too few for a batch of {batch}. Give more, or lower batch."
             )
-    if not generates(spec):
+    if not spec.generates:
         return ids, 0
     longest = max(ids, key=len)
     new = new or max(1, min(MAX_TOKENS, spec.context - (len(longest) if follows else 1)))

@@ -20,7 +20,7 @@ def rotate_pairs(
     x: Tensor, batch: Batch, rows: Rows, rotary: Rotary, head_dim: int, lag: int = 0, backward: bool = False
 ) -> Tensor:
     """Turn the last channels of each head, in pairs of neighbours, for the position `lag` before the token's."""
-    positions = [position - lag for span in batch.spans for position in span.positions(rows)]
+    positions = [position - lag for position in batch.positions_of(rows)]
     frequencies = torch.tensor(rotary.frequencies, dtype=torch.float32, device=x.device)
     angles = torch.tensor(positions, dtype=torch.float32, device=x.device)[:, None, None] * frequencies
     cos, sin, turned = angles.cos(), -angles.sin() if backward else angles.sin(), 2 * len(frequencies)
