@@ -13,7 +13,8 @@ from fourfold.backends.cpu.kernels import attention, inputs, matmul, packed, pag
 from fourfold.backends.cpu.kernels.dots import Int4, Int8
 from fourfold.backends.cpu.kernels.functions import ACTIVATIONS, exp2
 from fourfold.backends.cpu.kernels.step import STEP_WORDS
-from fourfold.backends.cpu.language import F32, loop
+from fourfold.backends.cpu.language.control import loop
+from fourfold.backends.cpu.language.values import F32
 from fourfold.backends.cpu.layout import HeadLayout
 from fourfold.backends.cpu.memory import allocate
 from fourfold.backends.cpu.reductions import CpuReductions

@@ -14,7 +14,7 @@ from fourfold.backends.cpu.backend import CpuBackend
 from fourfold.backends.cpu.kernels import codes, dots
 from fourfold.backends.cpu.kernels.functions import bfloat16_bits
 from fourfold.backends.cpu.kernels.stored import formats
-from fourfold.backends.cpu.language import F32, I8, I16, I32, Value, call, constant, current
+from fourfold.backends.cpu.language.values import F32, I8, I16, I32, Value, call, constant, current
 from fourfold.backends.reference import ReferenceBackend
 
 

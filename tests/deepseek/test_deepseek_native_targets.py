@@ -9,7 +9,7 @@ from stepping import load
 from fourfold.backends.cpu import compiler, target
 from fourfold.backends.cpu.kernels import dots
 from fourfold.backends.cpu.kernels.stored import floats, integers
-from fourfold.backends.cpu.language import I8, I16, I32
+from fourfold.backends.cpu.language.values import I8, I16, I32
 
 
 def bytes_dot(name, kind, total, unsigned, signed):

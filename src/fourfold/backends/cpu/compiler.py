@@ -10,8 +10,8 @@ import llvmlite
 from llvmlite import binding, ir
 
 from fourfold import storage
-from fourfold.backends.cpu import language
-from fourfold.backends.cpu.language import ADDRESS, I64, VOID, Pointer
+from fourfold.backends.cpu.language.pointers import Pointer
+from fourfold.backends.cpu.language.values import ADDRESS, I64, VOID, current
 from fourfold.backends.cpu.target import Target
 
 # Every generated function takes two addresses of 64-bit words, and any keyword is a compile-time option.
@@ -55,8 +55,8 @@ def optimised(generator: Generator, target: Target, **options: Any) -> tuple[bin
     source = ir.Module()
     source.triple, source.data_layout = machine.triple, str(machine.target_data)
     function = ir.Function(source, ir.FunctionType(VOID, [ADDRESS, ADDRESS]), "kernel")
-    builder = language.current.builder = ir.IRBuilder(function.append_basic_block())
-    language.current.target = target
+    builder = current.builder = ir.IRBuilder(function.append_basic_block())
+    current.target = target
     builder.branch(body := function.append_basic_block())  # the entry block is kept for stack slots
     builder.position_at_end(body)
     generator(*(Pointer(argument, I64) for argument in function.args), **options)

@@ -10,7 +10,8 @@ from fourfold.backends import machine
 from fourfold.backends.cpu import compiler, target
 from fourfold.backends.cpu.kernels.dots import Int8, dot_for
 from fourfold.backends.cpu.kernels.step import STEP_WORDS, Bytes, Thread, kernel
-from fourfold.backends.cpu.language import I8, I32, Value, Variable, current, loop, pinned, zeros
+from fourfold.backends.cpu.language.control import loop
+from fourfold.backends.cpu.language.values import I8, I32, Value, Variable, current, pinned, zeros
 from fourfold.backends.cpu.memory import allocate
 from fourfold.backends.cpu.team import team
 

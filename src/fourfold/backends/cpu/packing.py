@@ -18,7 +18,7 @@ from fourfold.backends.calibration import Inputs
 from fourfold.backends.cpu.kernels.dots import INT4_LEVELS, Dot, Int4, Int8
 from fourfold.backends.cpu.kernels.inputs import BLOCK, mixed_blocks
 from fourfold.backends.cpu.kernels.matmul import BANK_COLUMNS, BANKS, STRIP
-from fourfold.backends.cpu.language import ceil_div
+from fourfold.backends.cpu.language.values import ceil_div
 from fourfold.backends.cpu.rounding import Rounder
 
 _CHUNK_VALUES = 1 << 21  # weights packed at a time, so that a large matrix is never copied whole

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fourfold.backends.base import KVFormat
 from fourfold.backends.cpu.kernels.pages import SHELF
-from fourfold.backends.cpu.language import round_up
+from fourfold.backends.cpu.language.values import round_up
 from fourfold.backends.cpu.layout import slot_bytes
 from fourfold.backends.cpu.memory import allocate
 from fourfold.spec import Keys

@@ -14,7 +14,7 @@ from fourfold.backends.cpu import compiler
 from fourfold.backends.cpu.kernels.pages import SHELF
 from fourfold.backends.cpu.kernels.step import COMING_WORDS, STEP_WORDS
 from fourfold.backends.cpu.kernels.tables import records
-from fourfold.backends.cpu.language import round_up
+from fourfold.backends.cpu.language.values import round_up
 from fourfold.backends.cpu.lowering import Call, Fallback, Lowering, PassingPages, Pointers, View
 from fourfold.backends.cpu.lowering.core import LEAST_ROWS
 from fourfold.backends.cpu.memory import SLACK, allocate

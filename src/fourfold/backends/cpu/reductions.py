@@ -12,21 +12,9 @@ from fourfold.backends.base import Logits
 from fourfold.backends.cpu import compiler
 from fourfold.backends.cpu.kernels.functions import LOG2_E, exp2
 from fourfold.backends.cpu.kernels.step import Matrix
-from fourfold.backends.cpu.language import (
-    F32,
-    Pointer,
-    Value,
-    Variable,
-    constant,
-    intrinsic,
-    loop,
-    maximum,
-    select,
-    vectors,
-    when,
-    while_,
-    zeros,
-)
+from fourfold.backends.cpu.language.control import loop, vectors, when, while_
+from fourfold.backends.cpu.language.pointers import Pointer
+from fourfold.backends.cpu.language.values import F32, Value, Variable, constant, intrinsic, maximum, select, zeros
 from fourfold.backends.cpu.target import Target
 
 _LANES = 32

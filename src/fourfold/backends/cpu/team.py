@@ -12,7 +12,9 @@ from llvmlite import ir
 
 from fourfold.backends.cpu import compiler
 from fourfold.backends.cpu.kernels.step import STEP_WORDS, Job, Thread, now, relax, wait
-from fourfold.backends.cpu.language import ADDRESS, I64, VOID, Pointer, Variable, current, local, loop, when, while_
+from fourfold.backends.cpu.language.control import loop, when, while_
+from fourfold.backends.cpu.language.pointers import Pointer, local
+from fourfold.backends.cpu.language.values import ADDRESS, I64, VOID, Variable, current
 from fourfold.backends.cpu.memory import allocate
 from fourfold.backends.cpu.target import Target
 

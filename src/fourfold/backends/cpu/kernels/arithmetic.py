@@ -1,7 +1,9 @@
 """Sums along a row, and the product of two."""
 
 from fourfold.backends.cpu.kernels.step import Matrix, Table, Thread, kernel
-from fourfold.backends.cpu.language import F32, Pointer, Value, Variable, current, fma, select, vectors, zeros
+from fourfold.backends.cpu.language.control import vectors
+from fourfold.backends.cpu.language.pointers import Pointer
+from fourfold.backends.cpu.language.values import F32, Value, Variable, current, fma, select, zeros
 
 SUM_LANES = 32  # several registers wide, so that a sum does not wait on each addition
 

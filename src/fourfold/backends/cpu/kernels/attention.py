@@ -16,21 +16,18 @@ from fourfold.backends.cpu.kernels.packed import rotated
 from fourfold.backends.cpu.kernels.pages import SHELF, Group, Head, unit_by_length
 from fourfold.backends.cpu.kernels.softmax import ByDistance, State, Task, Tile, query_bytes
 from fourfold.backends.cpu.kernels.step import Bytes, Float, Matrix, Table, Thread, kernel
-from fourfold.backends.cpu.language import (
+from fourfold.backends.cpu.language.control import either, loop, vectors, when
+from fourfold.backends.cpu.language.pointers import Pointer
+from fourfold.backends.cpu.language.values import (
     I8,
-    Pointer,
     Value,
     ceil_div,
     current,
-    either,
     intrinsic,
-    loop,
     maximum,
     minimum,
     select,
     value,
-    vectors,
-    when,
 )
 from fourfold.backends.cpu.layout import HeadLayout
 from fourfold.spec.packing import CHANNELS

@@ -7,23 +7,21 @@ from fourfold.backends.cpu.kernels.codes import CODES, Packed
 from fourfold.backends.cpu.kernels.functions import widen_bfloat16
 from fourfold.backends.cpu.kernels.packed import base_words, key_units
 from fourfold.backends.cpu.kernels.pages import Head
-from fourfold.backends.cpu.language import (
+from fourfold.backends.cpu.language.control import loop, while_
+from fourfold.backends.cpu.language.pointers import Pointer, local
+from fourfold.backends.cpu.language.values import (
     F32,
     I8,
     I16,
     I32,
     I64,
     Index,
-    Pointer,
     Value,
     Variable,
     ceil_div,
-    local,
-    loop,
     maximum,
     minimum,
     select,
-    while_,
     zeros,
 )
 from fourfold.backends.cpu.layout import HeadLayout

@@ -11,13 +11,13 @@ from llvmlite import ir
 from fourfold.backends.cpu.kernels.dots import Dot, Int16, dot_for
 from fourfold.backends.cpu.kernels.functions import ROUNDER
 from fourfold.backends.cpu.kernels.stored.formats import E2M1, E4M3, doubled_e2m1, from_e4m3, lookup_bytes, nibbles
-from fourfold.backends.cpu.language import (
+from fourfold.backends.cpu.language.pointers import Pointer
+from fourfold.backends.cpu.language.values import (
     F32,
     I8,
     I16,
     I32,
     Index,
-    Pointer,
     Value,
     Variable,
     call,

@@ -13,13 +13,13 @@ from llvmlite import ir
 
 from fourfold.backends.base import KVFormat
 from fourfold.backends.cpu.kernels.functions import ROUNDER
-from fourfold.backends.cpu.language import (
+from fourfold.backends.cpu.language.pointers import Pointer
+from fourfold.backends.cpu.language.values import (
     F32,
     I8,
     I16,
     I32,
     Index,
-    Pointer,
     Value,
     Variable,
     call,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from fourfold.backends.cpu.language import F32, I16, I32, Value, fma, intrinsic, maximum, minimum, select
+from fourfold.backends.cpu.language.values import F32, I16, I32, Value, fma, intrinsic, maximum, minimum, select
 from fourfold.spec import Activation
 
 LOG2_E = math.log2(math.e)

@@ -3,21 +3,8 @@
 from fourfold.backends.cpu.kernels.arithmetic import dot, mean_of, variance
 from fourfold.backends.cpu.kernels.functions import ACTIVATIONS
 from fourfold.backends.cpu.kernels.step import Float, Floats, Matrix, Table, Thread, given, kernel
-from fourfold.backends.cpu.language import (
-    F32,
-    I32,
-    Value,
-    Variable,
-    constant,
-    current,
-    either,
-    fma,
-    intrinsic,
-    loop,
-    maximum,
-    vectors,
-    when,
-)
+from fourfold.backends.cpu.language.control import either, loop, vectors, when
+from fourfold.backends.cpu.language.values import F32, I32, Value, Variable, constant, current, fma, intrinsic, maximum
 from fourfold.spec import Activation
 
 

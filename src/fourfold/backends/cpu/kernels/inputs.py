@@ -8,25 +8,23 @@ from fourfold.backends.cpu.kernels.dots import Int8, dot_for
 from fourfold.backends.cpu.kernels.functions import ROUNDER
 from fourfold.backends.cpu.kernels.rowwise import normalize_run
 from fourfold.backends.cpu.kernels.step import Float, Floats, Matrix, Table, Thread, given, kernel
-from fourfold.backends.cpu.language import (
+from fourfold.backends.cpu.language.control import cases, loop, when
+from fourfold.backends.cpu.language.pointers import Pointer
+from fourfold.backends.cpu.language.values import (
     F32,
     I8,
     I16,
     I32,
-    Pointer,
     Value,
     Variable,
-    cases,
     constant,
     current,
     fma,
     intrinsic,
-    loop,
     maximum,
     minimum,
     round_up,
     select,
-    when,
     zeros,
 )
 from fourfold.spec import Precision

@@ -2,23 +2,21 @@
 
 from fourfold.backends.cpu.kernels.functions import LOG2_E, exp2, widen_bfloat16
 from fourfold.backends.cpu.kernels.step import Bytes, Float, Floats, Matrix, Table, Thread, kernel
-from fourfold.backends.cpu.language import (
+from fourfold.backends.cpu.language.control import loop, vectors, when
+from fourfold.backends.cpu.language.pointers import Pointer
+from fourfold.backends.cpu.language.values import (
     F16,
     F32,
     I16,
     I32,
-    Pointer,
     Value,
     Variable,
     ceil_div,
     current,
     fma,
-    loop,
     maximum,
     minimum,
     select,
-    vectors,
-    when,
     zeros,
 )
 

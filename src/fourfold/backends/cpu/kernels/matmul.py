@@ -18,27 +18,23 @@ from fourfold.backends.cpu.kernels.dots import TILE_ROWS, Dot, Int8, dot_for
 from fourfold.backends.cpu.kernels.functions import ACTIVATIONS, ROUGH_ACTIVATIONS
 from fourfold.backends.cpu.kernels.inputs import HEADER
 from fourfold.backends.cpu.kernels.step import Bytes, Matrix, Table, Thread, given, kernel
-from fourfold.backends.cpu.language import (
+from fourfold.backends.cpu.language.control import cases, either, loop, when
+from fourfold.backends.cpu.language.pointers import Pointer, local
+from fourfold.backends.cpu.language.values import (
     F32,
     I8,
     I16,
     I32,
     I64,
     Index,
-    Pointer,
     Value,
     Variable,
-    cases,
     ceil_div,
     current,
-    either,
     fma,
-    local,
-    loop,
     maximum,
     minimum,
     value,
-    when,
     zeros,
 )
 from fourfold.spec import Activation, Precision

@@ -6,24 +6,21 @@ from fourfold.backends.cpu.kernels.codes import CODES
 from fourfold.backends.cpu.kernels.functions import bfloat16_bits
 from fourfold.backends.cpu.kernels.pages import Group, Head
 from fourfold.backends.cpu.kernels.step import Bytes, Matrix, Table, Thread, kernel
-from fourfold.backends.cpu.language import (
+from fourfold.backends.cpu.language.control import loop, vectors, when
+from fourfold.backends.cpu.language.pointers import Pointer, local
+from fourfold.backends.cpu.language.values import (
     F32,
     I8,
     I16,
     I32,
     Index,
-    Pointer,
     Value,
     Variable,
     constant,
     fma,
-    local,
-    loop,
     maximum,
     select,
     value,
-    vectors,
-    when,
     zeros,
 )
 from fourfold.backends.cpu.layout import HeadLayout

@@ -7,24 +7,22 @@ consecutive, so its keys are read in long runs, which the processor prefetches.
 from fourfold.backends.cpu.kernels.dots import Int16
 from fourfold.backends.cpu.kernels.functions import ROUNDER, bfloat16_bits
 from fourfold.backends.cpu.kernels.step import LIGHT_VALUES, Bytes, Matrix, Table, Thread, given, kernel
-from fourfold.backends.cpu.language import (
+from fourfold.backends.cpu.language.control import loop, vectors
+from fourfold.backends.cpu.language.pointers import Pointer, local
+from fourfold.backends.cpu.language.values import (
     F32,
     I8,
     I32,
     I64,
-    Pointer,
     Value,
     Variable,
     fma,
     intrinsic,
-    local,
-    loop,
     maximum,
     minimum,
     round_up,
     select,
     value,
-    vectors,
     zeros,
 )
 from fourfold.backends.cpu.layout import HeadLayout

@@ -2,20 +2,9 @@
 
 from typing import Any
 
-from fourfold.backends.cpu.language import (
-    I32,
-    I64,
-    Pointer,
-    Value,
-    Variable,
-    constant,
-    loop,
-    maximum,
-    select,
-    value,
-    when,
-    zeros,
-)
+from fourfold.backends.cpu.language.control import loop, when
+from fourfold.backends.cpu.language.pointers import Pointer
+from fourfold.backends.cpu.language.values import I32, I64, Value, Variable, constant, maximum, select, value, zeros
 
 _LANES = 32
 _LOWEST = -(2**31)

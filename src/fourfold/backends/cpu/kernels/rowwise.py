@@ -3,22 +3,9 @@
 from fourfold.backends.cpu.kernels.arithmetic import SUM_LANES, mean_of, variance
 from fourfold.backends.cpu.kernels.functions import ACTIVATIONS, widen_bfloat16
 from fourfold.backends.cpu.kernels.step import Bytes, Float, Floats, Matrix, Table, Thread, given, kernel
-from fourfold.backends.cpu.language import (
-    F16,
-    F32,
-    I16,
-    Pointer,
-    Value,
-    Variable,
-    current,
-    either,
-    intrinsic,
-    loop,
-    maximum,
-    select,
-    vectors,
-    when,
-)
+from fourfold.backends.cpu.language.control import either, loop, vectors, when
+from fourfold.backends.cpu.language.pointers import Pointer
+from fourfold.backends.cpu.language.values import F16, F32, I16, Value, Variable, current, intrinsic, maximum, select
 from fourfold.spec import Activation, Pooling
 
 

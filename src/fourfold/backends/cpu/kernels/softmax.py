@@ -10,25 +10,22 @@ from fourfold.backends.cpu.kernels.dots import TILE_ROWS, Dot, Int16
 from fourfold.backends.cpu.kernels.functions import LOG2_E, exp2
 from fourfold.backends.cpu.kernels.pages import Group, Head
 from fourfold.backends.cpu.kernels.step import Matrix
-from fourfold.backends.cpu.language import (
+from fourfold.backends.cpu.language.control import cases, loop, when
+from fourfold.backends.cpu.language.pointers import Pointer, local
+from fourfold.backends.cpu.language.values import (
     F32,
     I8,
     I32,
-    Pointer,
     Value,
     Variable,
-    cases,
     ceil_div,
     constant,
     fma,
-    local,
-    loop,
     maximum,
     minimum,
     round_up,
     select,
     value,
-    when,
     zeros,
 )
 from fourfold.backends.cpu.layout import HeadLayout

@@ -7,27 +7,23 @@ from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import Any
 
-from fourfold.backends.cpu.language import (
+from fourfold.backends.cpu.language.control import either, loop, when, while_
+from fourfold.backends.cpu.language.pointers import Pointer, local
+from fourfold.backends.cpu.language.values import (
     F32,
     I8,
     I32,
     I64,
     VOID,
     Index,
-    Pointer,
     Value,
     Variable,
     call,
     ceil_div,
     current,
-    either,
-    local,
-    loop,
     maximum,
     minimum,
     select,
-    when,
-    while_,
 )
 
 # A step of a plan is its kernel's address and arguments. Its last words say where the next matrix of weights is.

@@ -9,19 +9,8 @@ from enum import IntEnum
 
 from fourfold.backends.cpu.kernels.pages import Group
 from fourfold.backends.cpu.kernels.step import Table, Thread, kernel
-from fourfold.backends.cpu.language import (
-    Value,
-    Variable,
-    cases,
-    ceil_div,
-    loop,
-    maximum,
-    minimum,
-    select,
-    value,
-    when,
-    while_,
-)
+from fourfold.backends.cpu.language.control import cases, loop, when, while_
+from fourfold.backends.cpu.language.values import Value, Variable, ceil_div, maximum, minimum, select, value
 from fourfold.batch import PAGE_TOKENS, Batch, Rows
 
 _HEADER = 15

@@ -2,7 +2,7 @@
 
 from fourfold.backends.cpu.kernels import inputs, matmul
 from fourfold.backends.cpu.kernels.dots import dot_for
-from fourfold.backends.cpu.language import round_up
+from fourfold.backends.cpu.language.values import round_up
 from fourfold.backends.cpu.lowering.core import Lowering, lowers
 from fourfold.backends.plan import Step
 

@@ -9,7 +9,7 @@ from fourfold.backends.cpu.bundle import Stored
 from fourfold.backends.cpu.kernels.stored import floats, integers, products
 from fourfold.backends.cpu.kernels.stored.formats import BLOCK
 from fourfold.backends.cpu.kernels.stored.strips import BITS
-from fourfold.backends.cpu.language import ceil_div, round_up
+from fourfold.backends.cpu.language.values import ceil_div, round_up
 from fourfold.backends.cpu.lowering.core import Lowering, View, lowers
 from fourfold.backends.plan import Step, Value
 

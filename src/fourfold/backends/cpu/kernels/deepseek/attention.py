@@ -11,22 +11,19 @@ from fourfold.backends.cpu.kernels.deepseek.panels import GAP, HEADS, ROWS
 from fourfold.backends.cpu.kernels.functions import LOG2_E, exp2
 from fourfold.backends.cpu.kernels.step import Bytes, Float, Floats, Matrix, Table, Thread, given, kernel
 from fourfold.backends.cpu.kernels.tables import Record
-from fourfold.backends.cpu.language import (
+from fourfold.backends.cpu.language.control import either, loop, when
+from fourfold.backends.cpu.language.pointers import Pointer, local
+from fourfold.backends.cpu.language.values import (
     F32,
     I8,
     I64,
-    Pointer,
     Value,
     Variable,
     ceil_div,
-    either,
     fma,
-    local,
-    loop,
     maximum,
     minimum,
     select,
-    when,
     zeros,
 )
 

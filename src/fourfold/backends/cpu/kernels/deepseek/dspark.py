@@ -2,7 +2,8 @@
 
 from fourfold.backends.cpu.kernels.step import Bytes, Matrix, Table, Thread, kernel
 from fourfold.backends.cpu.kernels.stored.floats import read_row
-from fourfold.backends.cpu.language import I64, Value, Variable, loop, maximum, minimum, select, value, when
+from fourfold.backends.cpu.language.control import loop, when
+from fourfold.backends.cpu.language.values import I64, Value, Variable, maximum, minimum, select, value
 
 _LANES = 32
 

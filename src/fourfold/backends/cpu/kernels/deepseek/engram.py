@@ -7,18 +7,8 @@ from fourfold.backends.cpu.kernels.stored.floats import read_row
 from fourfold.backends.cpu.kernels.stored.formats import BLOCK, ROUNDINGS
 from fourfold.backends.cpu.kernels.stored.strips import BITS, will_need
 from fourfold.backends.cpu.kernels.tables import Record
-from fourfold.backends.cpu.language import (
-    F32,
-    I64,
-    Value,
-    Variable,
-    fma,
-    intrinsic,
-    loop,
-    maximum,
-    select,
-    vectors,
-)
+from fourfold.backends.cpu.language.control import loop, vectors
+from fourfold.backends.cpu.language.values import F32, I64, Value, Variable, fma, intrinsic, maximum, select
 
 
 @kernel

@@ -9,24 +9,21 @@ from fourfold.backends.cpu.kernels.step import Bytes, Float, Floats, Matrix, Tab
 from fourfold.backends.cpu.kernels.stored.floats import read_row
 from fourfold.backends.cpu.kernels.stored.formats import ROUNDINGS, Rounding
 from fourfold.backends.cpu.kernels.tables import Record, Role
-from fourfold.backends.cpu.language import (
+from fourfold.backends.cpu.language.control import cases, loop, vectors, when
+from fourfold.backends.cpu.language.pointers import Pointer
+from fourfold.backends.cpu.language.values import (
     F32,
     I8,
     I64,
-    Pointer,
     Value,
     Variable,
-    cases,
     ceil_div,
     current,
     fma,
     intrinsic,
-    loop,
     maximum,
     select,
     value,
-    vectors,
-    when,
     zeros,
 )
 from fourfold.batch import PAGE_TOKENS

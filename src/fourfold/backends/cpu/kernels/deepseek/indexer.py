@@ -15,25 +15,22 @@ from fourfold.backends.cpu.kernels.step import Bytes, Float, Matrix, Table, Thre
 from fourfold.backends.cpu.kernels.stored.formats import BLOCK, doubled_e2m1, from_e8m0, nibbles
 from fourfold.backends.cpu.kernels.stored.integers import OFFSET, STEPS, Nibbles
 from fourfold.backends.cpu.kernels.tables import Record
-from fourfold.backends.cpu.language import (
+from fourfold.backends.cpu.language.control import loop, when, while_
+from fourfold.backends.cpu.language.pointers import Pointer, local
+from fourfold.backends.cpu.language.values import (
     F32,
     I8,
     I32,
     I64,
-    Pointer,
     Value,
     Variable,
     ceil_div,
     current,
     fma,
-    local,
-    loop,
     maximum,
     minimum,
     select,
     value,
-    when,
-    while_,
 )
 
 _TILE_KEYS = 4

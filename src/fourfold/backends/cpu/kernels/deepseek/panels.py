@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from fourfold.backends.cpu.kernels.dots import TILE_ROWS, Dot
-from fourfold.backends.cpu.language import F32, I8, Index, Pointer, Value, Variable, current, loop, minimum, zeros
+from fourfold.backends.cpu.language.control import loop
+from fourfold.backends.cpu.language.pointers import Pointer
+from fourfold.backends.cpu.language.values import F32, I8, Index, Value, Variable, current, minimum, zeros
 
 HEADS = 16  # in a panel, which is [channels, HEADS]
 ROWS = 8 * TILE_ROWS  # of a cache, decoded at a time

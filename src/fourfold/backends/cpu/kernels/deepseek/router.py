@@ -4,7 +4,8 @@ from fourfold.backends.cpu.kernels.deepseek.streams import softmax
 from fourfold.backends.cpu.kernels.functions import sigmoid
 from fourfold.backends.cpu.kernels.ranking import Best, rank
 from fourfold.backends.cpu.kernels.step import Float, Floats, Matrix, Table, Thread, kernel
-from fourfold.backends.cpu.language import F32, Value, Variable, call, intrinsic, loop, select
+from fourfold.backends.cpu.language.control import loop
+from fourfold.backends.cpu.language.values import F32, Value, Variable, call, intrinsic, select
 from fourfold.spec.deepseek import Scoring
 
 

@@ -6,21 +6,9 @@ from operator import mul
 
 from fourfold.backends.cpu.kernels.functions import sigmoid
 from fourfold.backends.cpu.kernels.step import Float, Floats, Matrix, Table, Thread, given, kernel
-from fourfold.backends.cpu.language import (
-    F32,
-    Pointer,
-    Value,
-    Variable,
-    either,
-    fma,
-    intrinsic,
-    loop,
-    maximum,
-    select,
-    value,
-    vectors,
-    zeros,
-)
+from fourfold.backends.cpu.language.control import either, loop, vectors
+from fourfold.backends.cpu.language.pointers import Pointer
+from fourfold.backends.cpu.language.values import F32, Value, Variable, fma, intrinsic, maximum, select, value, zeros
 
 LANES = 32  # several registers wide, so that a sum does not wait on each addition
 

@@ -13,30 +13,26 @@ from fourfold.backends.cpu.kernels.functions import widen_bfloat16
 from fourfold.backends.cpu.kernels.step import Matrix, Table, Thread, kernel
 from fourfold.backends.cpu.kernels.stored.formats import BLOCK, E2M1, ROUNDINGS, decode, from_e4m3, from_e8m0, padded
 from fourfold.backends.cpu.kernels.stored.strips import AHEAD, BITS, Format, Strip
-from fourfold.backends.cpu.language import (
+from fourfold.backends.cpu.language.control import cases, either, loop, vectors
+from fourfold.backends.cpu.language.pointers import Pointer, local
+from fourfold.backends.cpu.language.values import (
     F16,
     F32,
     I8,
     I16,
     I32,
     Index,
-    Pointer,
     Value,
     Variable,
     call,
-    cases,
     ceil_div,
     constant,
     current,
-    either,
     fma,
-    local,
-    loop,
     minimum,
     pinned,
     round_up,
     select,
-    vectors,
     zeros,
 )
 from fourfold.backends.cpu.target import Target

@@ -3,24 +3,22 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fourfold.backends.cpu.language import (
+from fourfold.backends.cpu.language.control import loop, when
+from fourfold.backends.cpu.language.pointers import Pointer, local
+from fourfold.backends.cpu.language.values import (
     F16,
     F32,
     I8,
     I16,
     I32,
-    Pointer,
     Value,
     Variable,
     call,
     constant,
     current,
     intrinsic,
-    local,
-    loop,
     maximum,
     minimum,
-    when,
     zeros,
 )
 

@@ -24,27 +24,24 @@ from fourfold.backends.cpu.kernels.stored.formats import (
     padded,
 )
 from fourfold.backends.cpu.kernels.stored.strips import AHEAD, Strip
-from fourfold.backends.cpu.language import (
+from fourfold.backends.cpu.language.control import either, loop, when
+from fourfold.backends.cpu.language.pointers import Pointer, local
+from fourfold.backends.cpu.language.values import (
     F32,
     I8,
     I16,
     I32,
     Index,
-    Pointer,
     Value,
     Variable,
     call,
     ceil_div,
     constant,
     current,
-    either,
     fma,
-    local,
-    loop,
     minimum,
     pinned,
     select,
-    when,
     zeros,
 )
 from fourfold.backends.cpu.target import Target

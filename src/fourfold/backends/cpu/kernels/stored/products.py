@@ -9,24 +9,21 @@ from fourfold.backends.cpu.kernels.functions import ACTIVATIONS
 from fourfold.backends.cpu.kernels.step import Bytes, Float, Matrix, Table, Thread, given, kernel
 from fourfold.backends.cpu.kernels.stored import floats, integers
 from fourfold.backends.cpu.kernels.stored.strips import Format, Strip
-from fourfold.backends.cpu.language import (
+from fourfold.backends.cpu.language.control import loop, vectors, when
+from fourfold.backends.cpu.language.pointers import Pointer, local
+from fourfold.backends.cpu.language.values import (
     F32,
     I8,
     I32,
     I64,
-    Pointer,
     Value,
     Variable,
     ceil_div,
     current,
-    local,
-    loop,
     maximum,
     minimum,
     select,
     value,
-    vectors,
-    when,
     zeros,
 )
 from fourfold.spec import Activation

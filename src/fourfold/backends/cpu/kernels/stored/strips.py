@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fourfold.backends.cpu.kernels.stored.formats import BLOCK
-from fourfold.backends.cpu.language import F32, I32, Index, Pointer, Value, call, ceil_div
+from fourfold.backends.cpu.language.pointers import Pointer
+from fourfold.backends.cpu.language.values import F32, I32, Index, Value, call, ceil_div
 
 Format = Literal["fp4", "fp8", "bfloat16", "float16", "float32"]
 BITS: dict[str, int] = {"fp4": 4, "fp8": 8, "bfloat16": 16, "float16": 16, "float32": 32}

@@ -1,19 +1,17 @@
-"""A small language for kernels, embedded in Python: running a kernel function writes its LLVM IR.
-
-Python's own `for` and `if` act at generation time, so they unroll and specialise. `loop`, `when` and `cases` are
-the control flow of the generated code. Arithmetic is exactly as written: LLVM is never allowed to reorder it.
-"""
+"""Numbers and vectors in generated code, and their arithmetic."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from llvmlite import ir
 
 from fourfold.backends.cpu.target import Target
+
+if TYPE_CHECKING:
+    from fourfold.backends.cpu.language.pointers import Pointer
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, ADDRESS, VOID = ir.HalfType(), ir.FloatType(), ir.PointerType(), ir.VoidType()
@@ -33,7 +31,7 @@ current = _Current()
 def _operator(on_ints: str, on_floats: str = "", swap: bool = False) -> Callable[[Value, Operand], Value]:
     def apply(left: Value, right: Operand) -> Value:
         a, b = _alike(right, left) if swap else _alike(left, right)
-        return Value(getattr(current.builder, on_floats if _is_float(a.type) else on_ints)(a, b))
+        return Value(getattr(current.builder, on_floats if is_float(a.type) else on_ints)(a, b))
 
     return apply
 
@@ -41,7 +39,7 @@ def _operator(on_ints: str, on_floats: str = "", swap: bool = False) -> Callable
 def _comparison(symbol: str) -> Callable[[Value, Operand], Value]:
     def apply(left: Value, right: Operand) -> Value:
         a, b = _alike(left, right)
-        compare = current.builder.fcmp_ordered if _is_float(a.type) else current.builder.icmp_signed
+        compare = current.builder.fcmp_ordered if is_float(a.type) else current.builder.icmp_signed
         return Value(compare(symbol, a, b))
 
     return apply
@@ -73,7 +71,7 @@ class Value:
 
     def __neg__(self) -> Value:
         raw = self.raw
-        return Value(current.builder.fneg(raw) if _is_float(raw.type) else current.builder.neg(raw))
+        return Value(current.builder.fneg(raw) if is_float(raw.type) else current.builder.neg(raw))
 
     def __invert__(self) -> Value:
         return Value(current.builder.not_(self.raw))
@@ -87,12 +85,12 @@ class Value:
     def to(self, element: ir.Type, signed: bool = True) -> Value:
         """The same numbers in another type."""
         raw, builder = self.raw, current.builder
-        source, wanted = _element(raw.type), _shaped(element, self.lanes)
+        source, wanted = _element(raw.type), shaped(element, self.lanes)
         if source == element:
             return Value(raw)
-        if _is_float(source):
-            return Value((builder.fpext if _is_float(element) else builder.fptosi)(raw, wanted))
-        if _is_float(element):
+        if is_float(source):
+            return Value((builder.fpext if is_float(element) else builder.fptosi)(raw, wanted))
+        if is_float(element):
             return Value(builder.sitofp(raw, wanted))
         widen = builder.sext if signed else builder.zext
         return Value((builder.trunc if element.width < source.width else widen)(raw, wanted))
@@ -101,7 +99,7 @@ class Value:
         """The same bits in another type."""
         raw = self.raw
         lanes = self.lanes * size(_element(raw.type)) // size(element)
-        return Value(current.builder.bitcast(raw, _shaped(element, lanes)))
+        return Value(current.builder.bitcast(raw, shaped(element, lanes)))
 
     def bits(self) -> Value:
         """A vector of conditions as the bits of one number."""
@@ -156,69 +154,6 @@ class Variable(Value):
         return self
 
 
-class Pointer:
-    """An address of elements of one type. Offsets count elements, and nothing is checked."""
-
-    def __init__(self, address: Value | ir.Value, element: ir.Type) -> None:
-        self.raw = current.builder.inttoptr(address.raw, ADDRESS) if isinstance(address, Value) else address
-        self.element = element
-
-    def __add__(self, offset: Index) -> Pointer:
-        return Pointer(current.builder.gep(self.raw, [value(offset).raw], source_etype=self.element), self.element)
-
-    def __getitem__(self, index: Index) -> Value:
-        """One element. Integers are widened to 64 bits, the one size that indices have."""
-        loaded = (self + index).load(1)
-        return loaded if _is_float(self.element) else loaded.to(I64)
-
-    def unsigned(self, index: Index) -> Value:
-        return (self + index).load(1).to(I64, signed=False)
-
-    def __setitem__(self, index: Index, new: Operand) -> None:
-        (self + index).store(value(new).to(self.element))
-
-    def view(self, element: ir.Type) -> Pointer:
-        return Pointer(self.raw, element)
-
-    def held(self) -> Pointer:
-        """The same address in a register of its own, which LLVM will not work out again from its parts."""
-        signature = ir.FunctionType(ADDRESS, [ADDRESS])
-        return Pointer(current.builder.asm(signature, "", "=r,0", [self.raw], side_effect=False), self.element)
-
-    @property
-    def address(self) -> Value:
-        return Value(current.builder.ptrtoint(self.raw, I64))
-
-    def load(self, lanes: int, mask: Value | None = None) -> Value:
-        """A vector. Lanes outside the mask are not read, and are zero."""
-        kind = _shaped(self.element, lanes)
-        if mask is None:
-            return Value(current.builder.load(self.raw, typ=kind, align=1))
-        return call(f"llvm.masked.load.{_suffix(kind)}.p0", kind, self, Value(I32(1)), mask, zeros(self.element, lanes))
-
-    def store(self, new: Value, mask: Value | None = None) -> None:
-        if mask is None:
-            current.builder.store(new.raw, self.raw, align=1)
-        else:
-            call(f"llvm.masked.store.{_suffix(new.raw.type)}.p0", VOID, new, self, Value(I32(1)), mask)
-
-    def prefetch(self, level: int = 1) -> None:
-        """Start bringing this line into that level of cache. Any address is safe."""
-        call("llvm.prefetch.p0", VOID, self, *(Value(I32(n)) for n in (0, 4 - level, 1)))
-
-    def atomic_add(self, amount: Index) -> Value:
-        """Returns what was there before."""
-        return Value(current.builder.atomic_rmw("add", self.raw, value(amount).raw, "seq_cst"))
-
-    def atomic_store(self, new: Value) -> None:
-        # As a fence and a plain store, since llvmlite's atomic one needs a typed pointer.
-        current.builder.fence("release")
-        self.store(new)
-
-    def atomic_load(self) -> Value:
-        return Value(current.builder.load_atomic(self.raw, "acquire", 8, typ=I64))
-
-
 def value(number: Operand) -> Value:
     if isinstance(number, Value):
         return number
@@ -233,14 +168,6 @@ def zeros(element: ir.Type, lanes: int) -> Value:
     return Value(ir.Constant(ir.VectorType(element, lanes), None))
 
 
-def local(element: ir.Type, count: int) -> Pointer:
-    """A small array on the thread's stack."""
-    with current.builder.goto_entry_block():
-        slot = current.builder.alloca(element, I64(count))
-        slot.align, slot.type = 64, ADDRESS
-    return Pointer(slot, element)
-
-
 def call(name: str, result: ir.Type, *arguments: Value | Pointer) -> Value:
     """Call an LLVM intrinsic or a function of the C library. LLVM accepts an intrinsic's older signatures."""
     raws, module = [argument.raw for argument in arguments], current.builder.module
@@ -251,7 +178,7 @@ def call(name: str, result: ir.Type, *arguments: Value | Pointer) -> Value:
 def intrinsic(name: str, *operands: Operand) -> Value:
     """An LLVM intrinsic whose operands and result have one type."""
     raws = _alike(*operands)
-    return call(f"llvm.{name}.{_suffix(raws[0].type)}", raws[0].type, *map(Value, raws))
+    return call(f"llvm.{name}.{suffix(raws[0].type)}", raws[0].type, *map(Value, raws))
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
@@ -289,60 +216,6 @@ def round_up(count: Any, unit: Any) -> Any:
     return ceil_div(count, unit) * unit
 
 
-def while_(condition: Callable[[], Value]) -> Iterator[None]:
-    builder = current.builder
-    head, body, after = (builder.append_basic_block() for _ in range(3))
-    builder.branch(head)
-    builder.position_at_end(head)
-    builder.cbranch(condition().raw, body, after)
-    builder.position_at_end(body)
-    yield
-    builder.branch(head)
-    builder.position_at_end(after)
-
-
-def loop(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Value]:
-    """`range`, in the generated code."""
-    index, end = Variable(0 if stop is None else start), Value(value(start if stop is None else stop).raw)
-    for _ in while_(lambda: index < end):
-        yield index.get()
-        index.set(index + step)
-
-
-@contextmanager
-def when(condition: Value) -> Iterator[None]:
-    with current.builder.if_then(condition.raw):
-        yield
-
-
-def cases(chosen: Value, options: Iterable[int]) -> Iterator[int]:
-    """Generate the body once for each option, as a Python number; only the chosen one runs."""
-    builder = current.builder
-    after = builder.append_basic_block()
-    switch = builder.switch(chosen.to(I64, signed=False).raw, after)
-    for option in options:
-        switch.add_case(I64(option), block := builder.append_basic_block())
-        builder.position_at_end(block)
-        yield option
-        builder.branch(after)
-    builder.position_at_end(after)
-
-
-def either(condition: Value) -> Iterator[bool]:
-    """Generate the body for both outcomes."""
-    return map(bool, cases(condition, (1, 0)))
-
-
-def vectors(width: Index, lanes: int) -> Iterator[tuple[Value, Value | None]]:
-    """Cover `width` elements: each whole vector's offset, then the last one's with its mask if it is partial."""
-    whole = width // lanes * lanes
-    for offset in loop(0, whole, lanes):
-        yield offset, None
-    if not isinstance(width, int) or whole < width:
-        with when(value(whole) < width):
-            yield value(whole), constant(I32, range(lanes)) < value(width - whole).to(I32)
-
-
 def size(element: ir.Type) -> int:
     return {"float": 4, "half": 2}.get(str(element)) or element.width // 8
 
@@ -351,15 +224,15 @@ def _element(kind: ir.Type) -> ir.Type:
     return getattr(kind, "element", kind)
 
 
-def _is_float(kind: ir.Type) -> bool:
+def is_float(kind: ir.Type) -> bool:
     return _element(kind) in (F32, F16)
 
 
-def _shaped(element: ir.Type, lanes: int) -> ir.Type:
+def shaped(element: ir.Type, lanes: int) -> ir.Type:
     return element if lanes == 1 else ir.VectorType(element, lanes)
 
 
-def _suffix(kind: ir.Type) -> str:
+def suffix(kind: ir.Type) -> str:
     return (f"v{kind.count}" if isinstance(kind, ir.VectorType) else "") + _element(kind).intrinsic_name
 
 
