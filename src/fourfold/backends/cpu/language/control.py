@@ -1,5 +1,7 @@
 """Loops and branches in generated code."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
