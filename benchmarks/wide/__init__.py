@@ -1,0 +1,1 @@
+"""Every task and family through Python, the command line and HTTP, at three sizes, beside transformers."""
