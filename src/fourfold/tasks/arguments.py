@@ -20,9 +20,11 @@ def describe(value: object) -> str:
     return "None" if value is None else f"{type(value).__name__} {reprlib.repr(value)}"
 
 
-def count(name: str, value: Any) -> int:
+def count(name: str, value: Any, most: int | None = None) -> int:
     if not is_integer(value) or value < 1:
         raise InputError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    if most is not None and value > most:
+        raise InputError(f"{name} can be at most {most:,}, not {value}.")
     return int(value)
 
 
