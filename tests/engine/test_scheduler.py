@@ -114,6 +114,7 @@ def test_a_request_that_can_never_fit_is_refused_and_a_default_limit_gives_way()
         engine.forward("tokens", [Input([2] * 49)])
     ((result,),) = generate(engine, [[2] * 10])
     assert (len(result.token_ids), result.finish_reason) == (39, "length")
+    assert len(generate(engine, [[2] * 48], max_tokens=1, n=2)[0]) == 2  # it fills the cache exactly
 
 
 @pytest.mark.parametrize(

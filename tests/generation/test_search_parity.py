@@ -126,7 +126,9 @@ def test_p18_a_setting_that_would_change_the_output_is_reported(tiny):
     generate(engine, [[5]], max_tokens=1)  # it changes only sampling
     with pytest.raises(CheckpointError, match=r"typical_p=0\.5"):
         generate(engine, [[5]], temperature=1)
-    for stated in ({"sequence_bias": [[[5], 2.0]]}, {"num_beams": 2, "do_sample": True}, {"forced_bos_token_id": 999}):
+    unsupported = [{"sequence_bias": [[[5], 2.0]]}, {"num_beams": 2, "do_sample": True}]
+    wrong = [{"forced_bos_token_id": 999}, {"bad_words_ids": 5}, {"bad_words_ids": [5]}, {"do_sample": "false"}]
+    for stated in unsupported + wrong:
         with pytest.raises(CheckpointError, match=next(iter(stated))):
             generate(engine_of(tiny("llama"), generation=stated), [[5]])
 

@@ -57,14 +57,23 @@ class Engine:
 
     def usage(self) -> Usage:
         cache, guesser = self.cache, self.scheduler.guesser
-        pools, kept = (cache.pool, cache.windows), cache.reuse.memory if cache.reuse else None
+        prefixes, (running, waiting) = cache.reuse and cache.reuse.memory, self.scheduler.counts()
         return Usage(
-            *self.scheduler.counts(),
-            *(cache.pool.used, cache.pool.limit, cache.windows.used),
-            sum(pool.used * pool.store.page_bytes for pool in pools),
-            *((kept.pages, kept.window_pages, kept.bytes) if kept else (0, 0, 0)),
-            *(self.scheduler.preemptions, cache.prompt_tokens, cache.cached_tokens, cache.replayed_tokens),
-            *((guesser.drafted, guesser.accepted) if guesser else (0, 0)),
+            running=running,
+            waiting=waiting,
+            pages=cache.pool.used,
+            page_limit=cache.pool.limit,
+            window_pages=cache.windows.used,
+            cache_bytes=sum(pool.used * pool.store.page_bytes for pool in (cache.pool, cache.windows)),
+            prefix_pages=prefixes.pages if prefixes else 0,
+            prefix_window_pages=prefixes.window_pages if prefixes else 0,
+            prefix_bytes=prefixes.bytes if prefixes else 0,
+            preemptions=self.scheduler.preemptions,
+            prompt_tokens=cache.prompt_tokens,
+            cached_tokens=cache.cached_tokens,
+            replayed_tokens=cache.replayed_tokens,
+            drafted_tokens=guesser.drafted if guesser else 0,
+            accepted_tokens=guesser.accepted if guesser else 0,
         )
 
     def forward(
@@ -166,8 +175,8 @@ class Engine:
         if options.beams > 1:
             return [Beams(brief, getattr(self.backend, "reductions", reductions))]
         seed = options.seed if options.seed is not None or not options.temperature else int.from_bytes(os.urandom(16))
-        fit = min((self.cache.pool.limit - shared) // max(1, each), self.cache.most_sequences(brief.rules.max_length))
-        together = min(self.scheduler.max_width, fit)
+        fit = (self.cache.pool.limit - shared) // each if each else options.n
+        together = min(self.scheduler.max_width, fit, self.cache.most_sequences(brief.rules.max_length))
         samples = range(options.n)
         return [Sampling(brief, samples[first : first + together], seed or 0) for first in samples[::together]]
 

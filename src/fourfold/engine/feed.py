@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from fourfold.engine.results import FinishReason
@@ -43,7 +44,10 @@ class Feed:
 
     def take(self) -> Iterator[Written]:
         """The best beams are not known until the end, so they come whole."""
-        for search, (first, positions) in list(self._open.items()):
+        # Searches start in order, so a long queue need not be looked through at every step.
+        started = takewhile(lambda search: search.cached_tokens is not None, self._open)
+        for search in list(started):
+            first, positions = self._open[search]
             if search.done:
                 del self._open[search]
             elif not isinstance(search, Sampling):

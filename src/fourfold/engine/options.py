@@ -47,6 +47,7 @@ class Options:
     min_length: int = 0
     fallback_tokens: int = 256  # the limit when nobody states one
     encoder_no_repeat_ngram_size: int = 0
+    do_sample: bool = False
     renormalize_logits: bool = False
     start: int | None = None
     end: frozenset[int] = frozenset()
@@ -87,6 +88,7 @@ def _biases(value: Any) -> dict[int, float] | None:
     return None if None in biases.values() else biases
 
 
+_FLAG: Check = "true or false", lambda value: bool(value) if value in (True, False) else None
 _OPTIONS: dict[str, Check] = {
     "max_tokens": _whole(1),
     "min_tokens": _whole(0),
@@ -138,7 +140,7 @@ _SETTINGS: dict[str, tuple[str, Check]] = {
     },
     **{name: (name, _whole(0)) for name in ("max_length", "min_length", "encoder_no_repeat_ngram_size")},
     "max_new_tokens": ("max_new_tokens", _whole(1)),
-    "renormalize_logits": ("renormalize_logits", ("true or false", bool)),
+    **{name: (name, _FLAG) for name in ("do_sample", "renormalize_logits")},
 }
 
 # The settings that we do not implement: the value at which each does nothing, and the search that it would change.
@@ -170,7 +172,7 @@ def resolve(checkpoint: Checkpoint, given: Mapping[str, Any], task: Mapping[str,
         options.max_length = None
     if asked.get("min_tokens", 0) > asked.get("max_tokens", math.inf):
         raise InputError(f"min_tokens ({options.min_tokens}) exceeds max_tokens ({options.max_tokens}). Change either.")
-    search = _choose_search(checkpoint, options, asked, stated)
+    search = _choose_search(checkpoint, options, asked)
     for name in stated.keys() & _UNSUPPORTED.keys():
         neutral, changes = _UNSUPPORTED[name]
         if stated[name] != neutral and changes in (search, "any"):
@@ -218,10 +220,10 @@ def _defaults(checkpoint: Checkpoint, stated: dict[str, Any]) -> dict[str, Any]:
     return defaults
 
 
-def _choose_search(checkpoint: Checkpoint, options: Options, asked: dict[str, Any], stated: dict[str, Any]) -> str:
+def _choose_search(checkpoint: Checkpoint, options: Options, asked: dict[str, Any]) -> str:
     """A caller who asks for a temperature or for beams gets that search, whichever the checkpoint prefers."""
     asks_temperature = bool(asked.keys() & {"temperature", "top_k", "top_p", "min_p"})
-    samples = asks_temperature or (bool(stated.get("do_sample")) and asked.get("beams", 1) == 1)
+    samples = asks_temperature or (options.do_sample and asked.get("beams", 1) == 1)
     if not samples or options.temperature < _COLDEST or options.top_k == 1 or not options.top_p:
         options.temperature = 0.0
     if asks_temperature and "beams" not in asked:
@@ -263,12 +265,14 @@ def _read_token_ids(checkpoint: Checkpoint, options: Options, stated: dict[str, 
     options.forced_first, options.forced_last = one("forced_bos_token_id"), one("forced_eos_token_id")
     if checkpoint.spec.architecture == "encoder-decoder":
         options.start = start_token(checkpoint)
-    if stated.keys() & {"suppress_tokens", "begin_suppress_tokens", "bad_words_ids"}:
-        words = [word for word in stated.get("bad_words_ids", ()) if ids("bad_words_ids", word) == word]
-        singles = [word[0] for word in words if len(word) == 1 and word[0] not in options.end]
-        options.suppressed = (*ids("suppress_tokens", stated.get("suppress_tokens", [])), *singles)
-        options.suppressed_first = tuple(ids("begin_suppress_tokens", stated.get("begin_suppress_tokens", [])))
-        options.bad_endings = [word for word in words if len(word) > 1]
+    words = stated.get("bad_words_ids", [])
+    if not isinstance(words, list) or not all(isinstance(word, list) for word in words):
+        raise _bad_setting(checkpoint, "bad_words_ids", words, "a list of lists of token ids")
+    words = [word for word in words if ids("bad_words_ids", word) == word]
+    singles = [word[0] for word in words if len(word) == 1 and word[0] not in options.end]
+    options.suppressed = (*ids("suppress_tokens", stated.get("suppress_tokens", [])), *singles)
+    options.suppressed_first = tuple(ids("begin_suppress_tokens", stated.get("begin_suppress_tokens", [])))
+    options.bad_endings = [word for word in words if len(word) > 1]
 
 
 def _bad_setting(checkpoint: Checkpoint, name: str, value: Any, description: str) -> CheckpointError:
