@@ -4,6 +4,7 @@ A file is a checksum of its name and contents, then the contents. It appears by 
 or none, and one that is damaged anyhow is a miss. Names cover the code that wrote them, so the layout may change.
 """
 
+import errno
 import logging
 import os
 import re
@@ -29,11 +30,13 @@ _OURS = re.compile(r"[0-9a-f]{32}\.(page|windows|partial)")  # the folder may ho
 
 class PrefixFolder:
     def __init__(self, path: str | os.PathLike[str], limit_bytes: int = LIMIT_BYTES) -> None:
-        self.path, self.limit_bytes = Path(path).expanduser().absolute(), limit_bytes
         try:
+            self.path, self.limit_bytes = Path(path).expanduser().absolute(), limit_bytes
             self.path.mkdir(0o700, parents=True, exist_ok=True)
-        except (OSError, ValueError) as error:
-            raise InputError(f"prefix_cache cannot use {path} as its folder: {error}. Name another.") from None
+        except (OSError, ValueError, RuntimeError) as error:
+            raise InputError(
+                f"prefix_cache cannot use {path} as its folder: {str(error).rstrip('.')}. Name another."
+            ) from None
         self._room = 0  # how much more may be written before the folder is measured again
         self._warned = False
 
@@ -66,7 +69,9 @@ class PrefixFolder:
         except OSError as error:
             if not self._warned:
                 log.warning("Cannot write prefixes to %s, so they are kept in memory only: %s.", self.path, error)
-            self._warned, self._room = True, -1
+            self._warned = True
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self._room = -1  # evicting may help
             return False
         finally:
             with suppress(OSError):
