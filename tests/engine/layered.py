@@ -170,9 +170,9 @@ def layered_engine(layout, step_tokens=64, guesser=None, **caching):
     return Engine(checkpoint, backend, Caching(**{"prefixes": True} | caching), guesser)
 
 
-def draft_model(layout, served):
+def draft_model(layout, served, step_tokens=16):
     spec = layered_spec(layout)
-    return DraftModel(spec, LayeredBackend(spec, 16), Caching(prefixes=True), layered_spec(served))
+    return DraftModel(spec, LayeredBackend(spec, step_tokens), Caching(prefixes=True), layered_spec(served))
 
 
 def greedy(spec, prompt, count, adapter=None, floors=(0, 0)):

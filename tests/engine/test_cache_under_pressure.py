@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from layered import LAYOUTS, assert_idle, draft_model, layered_engine
+from layered import LAYOUTS, assert_idle, draft_model, greedy, layered_engine
 from toy import SEARCHES, generate, ids, interrupted, results, submit
 
 from fourfold.engine import Input
@@ -75,7 +75,8 @@ def test_ctrl_c_anywhere_spoils_no_window_prefix_or_file(layout, kind, tmp_path)
 
     def attempt(point):
         guesser = draft_model(layout, layout) if kind == "model" else kind
-        engine = layered_engine(layout, 24, guesser, folder=PrefixFolder(tmp_path / str(point)))
+        kept = 2500 if point % 2 else None  # little enough for Ctrl-C to land in evictions
+        engine = layered_engine(layout, 24, guesser, prefix_bytes=kept, folder=PrefixFolder(tmp_path / str(point)))
         others = [submit(engine, [prompt], **options) for options in searches]
         reached = interrupted(point, lambda: generate(engine, [prompt[:35]], max_tokens=6))
         drain(engine)
@@ -84,7 +85,7 @@ def test_ctrl_c_anywhere_spoils_no_window_prefix_or_file(layout, kind, tmp_path)
         assert_idle(engine)
         return reached
 
-    points = attempt(10**9)
+    points = min(attempt(10**9), attempt(10**9 + 1))
     for point in range(1, points, points // (10 * SEEDS)):
         assert attempt(point) == point
 
@@ -101,6 +102,63 @@ def test_preemption_changes_no_answer_of_window_replay(layout, search):
     engine.cache.reuse.memory.free_windows(0)
     drain(engine)
     assert results(job) == alone(layout, prompt, "window", max_tokens=30, **search)
+
+
+@pytest.mark.parametrize("layout", ["sliding", "all sliding", "deepseek", "wide"])
+@pytest.mark.parametrize("search", SEARCHES)
+def test_preemption_repeats_an_approximate_hit(layout, search):
+    def after_a_hit(steps):
+        engine = layered_engine(layout, replay="window")
+        generate(engine, [text(200)], max_tokens=1)
+        job = submit(engine, [text(144) + [1] * 2], max_tokens=20, **search)
+        for _ in range(steps):
+            engine.driver.step()
+        if steps:
+            engine.scheduler._preempt(job.requests[0])
+            engine.cache.reuse.memory.free_windows(0)
+        drain(engine)
+        return results(job)
+
+    undisturbed = after_a_hit(0)
+    assert after_a_hit(1) == after_a_hit(4) == undisturbed
+    assert undisturbed != alone(layout, text(144) + [1] * 2, "window", max_tokens=20, **search)
+
+
+@pytest.mark.parametrize("layout", ["sliding", "deepseek"])
+def test_an_approximate_hit_that_was_evicted_goes_on_as_a_cold_run(layout):
+    engine, prompt = layered_engine(layout, replay="window"), text(144) + [1] * 2
+    generate(engine, [text(200)], max_tokens=1)
+    job = submit(engine, [prompt], max_tokens=9)
+    engine.driver.step()
+    engine.scheduler._preempt(job.requests[0])
+    engine.cache.reuse.memory.free_pages(engine.cache.pool.limit)
+    drain(engine)
+    first, *rest = results(job)[0].token_ids
+    floors = (0, len(prompt) - 8 if layout == "deepseek" else 0)
+    assert rest == greedy(engine.spec, [*prompt, first], 8, floors=floors)
+
+
+@pytest.mark.parametrize("layout", ["plain", "deepseek"])
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, MemoryError])
+def test_ctrl_c_or_a_failed_step_loses_no_prefix(layout, fault):
+    engine = layered_engine(layout)
+    generate(engine, [text(100)], max_tokens=1)
+    run = engine.backend.run
+
+    def fail_on_the_second_chunk(program, batch, adapter):
+        rows = run(program, batch, adapter)
+        if batch.spans[0].start:
+            raise fault
+        return rows
+
+    engine.backend.run = fail_on_the_second_chunk
+    with pytest.raises(fault):
+        generate(engine, [text(150, seed=1)], max_tokens=1)
+    engine.backend.run = run
+    for prompt, cached in ((text(100), 96), (text(150, seed=1), 64)):
+        (found,) = generate(engine, [prompt], max_tokens=3)
+        assert found[0].cached_tokens == cached and found == alone(layout, prompt, max_tokens=3)
+    assert_idle(engine)
 
 
 @pytest.mark.parametrize("layout", ["plain", "deepseek"])

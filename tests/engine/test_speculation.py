@@ -54,10 +54,22 @@ def test_rejected_guesses_leave_nothing_behind(layout, kind):
 
 @pytest.mark.parametrize("layout", ["plain", "deepseek"])
 def test_a_draft_model_that_is_always_right_saves_most_steps(layout):
-    engine, prompt = layered_engine(layout, guesser=draft_model(layout, layout)), ids(random.Random(0), 90, 90)
+    engine, prompt = layered_engine(layout, 64, draft_model(layout, layout, 64)), ids(random.Random(0), 90, 90)
     ((result,),) = generate(engine, [prompt], max_tokens=100)
     assert sequential(engine.spec, prompt + result.token_ids)[89:-1].argmax(1).tolist() == result.token_ids
     assert engine.backend.steps < 16 and engine.usage().drafted_tokens == engine.usage().accepted_tokens
+
+
+def test_a_draft_model_reads_long_prompts_a_chunk_at_each_step():
+    guesser = draft_model("plain", "plain", step_tokens=64)
+    engine, prompts = layered_engine("plain", 512, guesser), [ids(random.Random(seed), 200, 200) for seed in (0, 1)]
+    job, work, chunks = submit(engine, prompts, max_tokens=30), guesser._backend.work, []
+    while engine.driver.step():
+        chunks.append(work["decoder"])  # its first layer runs every token, and its last only those that are read
+        work["decoder"] = 0
+    assert sum(chunks) > 400 and max(chunks) <= 64 + 2 * 2 * 12
+    assert engine.usage().accepted_tokens == engine.usage().drafted_tokens > 30
+    assert results(job) == [each for (each,) in generate(layered_engine("plain"), prompts, max_tokens=30)]
 
 
 def test_a_useless_draft_model_is_soon_asked_rarely():

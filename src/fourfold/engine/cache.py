@@ -11,7 +11,7 @@ from fourfold.engine import replay
 from fourfold.engine.pages import Ints, PagePool
 from fourfold.engine.prefix_folder import PrefixFolder
 from fourfold.engine.prefixes import first_name
-from fourfold.engine.replay import Mode, Replay
+from fourfold.engine.replay import Mode
 from fourfold.engine.requests import History, Job, Request
 from fourfold.engine.reuse import Reuse
 from fourfold.engine.windows import Window, WindowPool
@@ -68,46 +68,29 @@ class Cache:
         if self._promised and windows > self._spare_windows:
             return False
         leader, *others = request.histories
-        length, source = len(leader.tokens), len(request.source or ())
-        first_read = request.read.start if request.read else length - 1
-        mode = "exact" if request.read and self.caching.replay == "window" else self.caching.replay
+        length, source, reusable = len(leader.tokens), len(request.source or ()), request.first_read // PAGE_TOKENS
         reuse = None if request.whole or request.segments else self.reuse
         if reuse:
-            identity = self.caching.identity, job.program, job.adapter and job.adapter.fingerprint, mode, request.salt
-            leader.names = leader.names or [first_name(*identity)]
-            reuse.share_pages(leader, first_read // PAGE_TOKENS)
+            leader.names = leader.names or [self._first_name(request, job)]
+            reuse.share_pages(leader, reusable)
         found, shared = len(leader.pages), [_common_pages(leader, other) for other in others]
         needed = pages_for(source) + pages_for(length) * len(request.histories) - sum(shared) - found
         if not self._make_room(needed + spare):
             self.pool.release(leader.pages)
             return False
+
+        self._promised[request] = windows
+        self._spare_windows -= windows
         self.pool.extend(request.source_pages, source)
         self.pool.extend(leader.pages, length)
-        if self._windowed:
-            self._promised[request] = windows
-            self._spare_windows -= windows
-
-        found = reuse.load_pages(leader, found, first_read // PAGE_TOKENS) if reuse else 0
-        leader.marks = self._marks(found, first_read) if reuse else ()
-        # Windows can be saved only where every layer has run.
-        drafter = self._reach.drafter if job.program == "verify" else 0
-        saving = leader.marks if self._reach.upper or drafter else ()
-        wanted = min([first_read, *(PAGE_TOKENS * mark for mark in saving)]) - drafter
-        if request.decoder_floor is None:
-            plan = replay.plan(self._reach, mode, found * PAGE_TOKENS, wanted, request.prompt_length)
-            if reuse and self._windowed:
-                plan = reuse.restore_windows(leader, plan, mode)
-            if mode == "window":
-                request.decoder_floor = plan.floors[1] if self._reach.upper else 0
-        else:
-            plan = replay.again(self._reach, found * PAGE_TOKENS, wanted, request.decoder_floor)
-        leader.replay, leader.cached = plan, plan.start
         for other, pages in zip(others, shared, strict=True):
             other.pages = self.pool.share(leader.pages, pages)
             self.pool.extend(other.pages, length)
-            other.replay = replay.again(self._reach, pages * PAGE_TOKENS, wanted, request.decoder_floor or 0)
-            other.cached, other.marks = other.replay.start, ()
-        self._count(request, plan, length)
+        if reuse:
+            found = reuse.load_pages(leader, found, reusable)
+            leader.marks = self._marks(found, reusable)
+        self._plan_replay(request, job.program, [PAGE_TOKENS * pages for pages in (found, *shared)])
+        self._count(request)
         return True
 
     def open(self, history: History, stop: int) -> bool:
@@ -176,13 +159,14 @@ class Cache:
             self.release(history)
         self._spare_windows += self._promised.pop(request, 0)
 
-    def clear(self) -> None:
-        """Free every page, whoever holds it. Each request that held any must then be told to `forget` them."""
-        self.pool.clear()
-        self.windows.clear()
+    def recover(self) -> None:
+        """Free every page but the prefix cache's. Each request that held any must then be told to `forget` them."""
         self._promised, self._spare_windows = {}, self._all_windows
         if self.reuse:
-            self.reuse.memory.clear()
+            self.reuse.memory.recover()
+        else:
+            self.pool.recount(())
+            self.windows.recount(())
 
     @staticmethod
     def forget(request: Request) -> None:
@@ -196,26 +180,57 @@ class Cache:
         return pages <= self.pool.available
 
     def _windows_wanted(self, request: Request) -> int:
+        if not self._windowed:
+            return 0
         if request.whole:
             return pages_for(request.max_length)
         return request.width * self.windows.pages_to_decode(request.max_length)
 
-    def _marks(self, found: int, first_read: int) -> tuple[int, ...]:
+    def _mode(self, request: Request) -> Mode:
+        """A forward pass is never approximate."""
+        return "exact" if request.read and self.caching.replay == "window" else self.caching.replay
+
+    def _first_name(self, request: Request, job: Job) -> bytes:
+        adapter = job.adapter and job.adapter.fingerprint
+        return first_name(self.caching.identity, job.program, adapter, self._mode(request), request.salt)
+
+    def _marks(self, found: int, last: int) -> tuple[int, ...]:
         """The pages after which windows are to be saved: the prompt's last, and where it left a known prefix.
 
         Prompts that share that much are likely to come again. But a decoder that would skip what follows, does.
         """
-        last = first_read // PAGE_TOKENS
         near = not self._reach.upper or (last - found) * PAGE_TOKENS <= self._reach.window + PAGE_TOKENS
         return tuple(sorted({found * near, last} - {0})) if self._windowed else ()
 
-    def _count(self, request: Request, plan: Replay, length: int) -> None:
-        if request.cached_tokens is None:  # else it was preempted, and is only catching up
-            request.cached_tokens = plan.kept if self.pool.store.page_bytes else plan.start
-            self.prompt_tokens += len(request.source or ()) or length
-            self.cached_tokens += request.cached_tokens
-            decoded = length - max(plan.start, plan.floors[1], plan.needed - self._reach.upper)
-            self.replayed_tokens += max(plan.kept - plan.start, decoded if self._reach.levels else 0)
+    def _plan_replay(self, request: Request, program: str, kept: list[int]) -> None:
+        """Decide where each sequence starts to run, given how many positions its pages hold already."""
+        (leader, *others), reach, mode = request.histories, self._reach, self._mode(request)
+        drafter = reach.drafter if program == "verify" else 0
+        saving = leader.marks if reach.upper or drafter else ()  # windows can be saved only where every layer has run
+        wanted = min([request.first_read, *(PAGE_TOKENS * mark for mark in saving)]) - drafter
+        if request.approximation:
+            request.approximation = replay.repeatable(reach, request.approximation, kept[0])
+            plan = replay.again(reach, kept[0], wanted, request.approximation.floors)
+        else:
+            plan = replay.plan(reach, mode, kept[0], wanted, request.prompt_length)
+            if self.reuse and leader.names and self._windowed:
+                plan = self.reuse.restore_windows(leader, plan, mode)
+            request.approximation = plan if mode == "window" else None
+        leader.replay, leader.cached = plan, plan.start
+        floors = request.approximation.floors if request.approximation else (0, 0)
+        for other, positions in zip(others, kept[1:], strict=True):
+            other.replay = replay.again(reach, positions, wanted, floors)
+            other.cached, other.marks = other.replay.start, ()
+
+    def _count(self, request: Request) -> None:
+        if request.cached_tokens is not None:  # it was preempted, and is only catching up
+            return
+        plan, length = request.histories[0].replay, len(request.histories[0].tokens)
+        request.cached_tokens = plan.kept if self.pool.store.page_bytes else plan.start
+        self.prompt_tokens += len(request.source or ()) or length
+        self.cached_tokens += request.cached_tokens
+        decoded = length - max(plan.start, plan.floors[1], plan.needed - self._reach.upper)
+        self.replayed_tokens += max(plan.kept - plan.start, decoded if self._reach.levels else 0)
 
 
 def _common_pages(first: History, second: History) -> int:

@@ -22,6 +22,13 @@ class _Follower(Request):
         super().__init__(History(request.histories[0].tokens[:], array("i")), request.source)
         self.salt, self.max_length = request.salt, request.max_length
         self.agreed = self.prompt_length  # its tokens up to here are the request's, and the rest are guesses
+        self.unread = request.source  # until it has been encoded
+
+    @property
+    def behind(self) -> int:
+        """How many tokens before its last have still to be run."""
+        history = self.histories[0]
+        return len(history.tokens) - 1 - history.cached
 
 
 class DraftModel(Guesser):
@@ -40,14 +47,15 @@ class DraftModel(Guesser):
         if follower := self._followers.pop(request, None):
             self._cache.dismiss(follower)
 
-    def clear(self) -> None:
-        super().clear()
+    def recover(self) -> None:
+        super().recover()
         self._followers = {}
-        self._cache.clear()
+        self._cache.recover()
 
     def _propose(self, most: Mapping[Request, int]) -> dict[Request, Ints]:
         counts = {request: min(limit, self._luck[request].length) for request, limit in most.items()}
-        guesses = {request: array("i") for request, count in counts.items() if self._catch_up(request, count)}
+        ready = self._prefill([request for request, count in counts.items() if self._follow(request, count)])
+        guesses = {request: array("i") for request in ready}
         going = list(guesses)
         while going:
             followers = [self._followers[request] for request in going]
@@ -58,8 +66,8 @@ class DraftModel(Guesser):
             going = [request for request in going if len(guesses[request]) < counts[request]]
         return guesses
 
-    def _catch_up(self, request: Request, guesses: int) -> bool:
-        """Bring a follower to within a few tokens of the request's end. False if it cannot follow."""
+    def _follow(self, request: Request, guesses: int) -> bool:
+        """Give a follower the request's tokens in place of its guesses, and pages for more. False if it cannot."""
         tokens, follower = request.histories[0].tokens, self._followers.get(request)
         new = tokens[follower.agreed :] if follower else tokens
         if len(tokens) + guesses > self._context or max(new, default=0) >= self._vocabulary:
@@ -72,12 +80,26 @@ class DraftModel(Guesser):
         history.cached = min(history.cached, agreed, len(tokens) - 1)
         history.tokens[follower.agreed :] = tokens[follower.agreed :]
         follower.agreed = len(tokens)
-        if not self._cache.open(history, len(tokens) + guesses - 1):
-            return False
-        while (left := len(tokens) - 1 - history.cached) > MOST_GUESSES:
-            self._backend.run("tokens", Batch([self._span(follower, min(left, self._cache.step_tokens))]))
-            self._cache.filled(follower, history)
-        return True
+        return self._cache.open(history, len(tokens) + guesses - 1)
+
+    def _prefill(self, requests: list[Request]) -> list[Request]:
+        """Run one step's worth of what followers lack, and return the requests whose followers have caught up.
+
+        The others go on without guesses for now, so that a long prompt holds up nobody.
+        """
+        ready, room = [], self._cache.step_tokens
+        for request in requests:
+            follower = self._followers[request]
+            if follower.unread and room > 0:
+                self._backend.run("source", Batch([Span(follower.unread, _NONE, 0, follower.source_pages)]))
+                room, follower.unread = room - len(follower.unread), None
+            if follower.behind > MOST_GUESSES and (count := min(follower.behind, room)) > 0:
+                self._backend.run("tokens", Batch([self._span(follower, count)]))
+                self._cache.filled(follower, follower.histories[0])
+                room -= count
+            if not follower.unread and follower.behind <= MOST_GUESSES:
+                ready.append(request)
+        return ready
 
     def _start(self, request: Request) -> _Follower | None:
         source, follower = request.source, _Follower(request)
@@ -88,8 +110,6 @@ class DraftModel(Guesser):
         if not self._cache.admit(follower, _JOB, spare=len(self._followers)):
             return None
         self._followers[request] = follower
-        if source:
-            self._backend.run("source", Batch([Span(source, _NONE, 0, follower.source_pages)]))
         return follower
 
     def _span(self, follower: _Follower, count: int | None) -> Span:

@@ -1,6 +1,7 @@
 """Who holds which page of the KV cache."""
 
 from array import array
+from collections.abc import Iterable
 from heapq import heappop, heappush
 from typing import TypeAlias
 
@@ -101,10 +102,16 @@ class PagePool:
             heappush(self._free, page)
             page = self._previous[page]
 
-    def clear(self) -> None:
-        """Free every page, whoever holds it."""
+    def recount(self, held: Iterable[int]) -> None:
+        """Start again with one hold on each of these pages. Those before them stay too, and all others are freed."""
         size = len(self._references)
-        self._references, self._previous, self._free = [0] * size, [_NO_PAGE] * size, list(range(size))
+        self._previous += [_NO_PAGE] * (size - len(self._previous))  # growing may have been interrupted
+        self._references = references = [0] * size
+        for page in held:
+            references[page] += 1
+            while references[page] == 1 and (page := self._previous[page]) != _NO_PAGE:
+                references[page] += 1
+        self._free = [page for page in range(size) if not references[page]]
 
     def _take(self, previous: int) -> int:
         page = heappop(self._free)

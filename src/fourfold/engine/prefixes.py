@@ -37,16 +37,27 @@ class Saved:
 class Prefixes:
     def __init__(self, pool: PagePool, windows: WindowPool, limit_bytes: int) -> None:
         self._pool, self._windows, self.limit_bytes = pool, windows, limit_bytes
-        self.clear()
-
-    def clear(self) -> None:
-        """Forget everything, for pools that have been cleared."""
         self.bytes = self.pages = 0
         self._pages: dict[bytes, int] = {}
         # Each page's name, and each name's windows, least recently used first. A page is always younger than those
         # that follow it, which hold it. Two sequences that ran together may leave two pages of one name.
         self._entries: OrderedDict[int | bytes, bytes | Saved] = OrderedDict()
         self._saved: OrderedDict[bytes, Saved] = OrderedDict()  # the windows among them
+
+    def recover(self) -> None:
+        """Become the pools' only holder, after a change to them or to this was cut short at any point.
+
+        Only `_entries` is trusted: an entry is added once it is written and held, and removed before it is let go.
+        """
+        pages: dict[int, bytes] = {}
+        self._saved = OrderedDict()
+        for key, entry in self._entries.items():
+            (pages if isinstance(key, int) else self._saved)[key] = entry  # type: ignore[index, assignment]
+        self._pages = {name: page for page, name in pages.items()}
+        self.pages = len(pages)
+        self.bytes = len(pages) * self._page_bytes + sum(map(self._size, self._saved.values()))
+        self._pool.recount(pages)
+        self._windows.recount(saved.window for saved in self._saved.values())
 
     def find(self, names: Sequence[bytes]) -> Ints:
         """A new table of the longest known start of those pages."""

@@ -41,10 +41,18 @@ def plan(reach: Reach, mode: Mode, kept: int, needed: int, prompt: int) -> Repla
     return Replay(start, kept, needed, (start, max(start, decoder_floor)))
 
 
-def again(reach: Reach, kept: int, needed: int, decoder_floor: int) -> Replay:
-    """For a sequence that lost its windows halfway. Its decoder must see just what it did before, and no more."""
-    start = plan(reach, "exact", kept, needed, 0).start
-    return Replay(start, kept, needed, (start, max(start, decoder_floor)))
+def again(reach: Reach, kept: int, needed: int, floors: Floors) -> Replay:
+    """For a sequence that lost its windows halfway. It must see just what it did before: nothing below `floors`."""
+    start = max(floors[0], plan(reach, "exact", kept, needed, 0).start)
+    return Replay(start, kept, needed, (start, max(start, floors[1])))
+
+
+def repeatable(reach: Reach, first: Replay, kept: int) -> Replay:
+    """What can be repeated of a sequence's first plan, now that its pages hold `kept` positions.
+
+    If some of its hit has been evicted since, that has to be run, and so the windows no longer begin within it.
+    """
+    return first if kept >= first.kept else Replay(floors=(0, first.floors[1] if reach.upper else 0))
 
 
 def resume(replay: Replay, mode: Mode, position: int, floors: Floors) -> Replay | None:

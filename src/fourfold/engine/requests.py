@@ -46,7 +46,7 @@ class Request:
     done = False
     salt: str | None = None  # it shares prefixes only with requests that have the same
     cached_tokens: int | None = None  # found in the prefix cache, once it has started
-    decoder_floor: int | None = None  # with window replay, the first position that its decoder ran
+    approximation: Replay | None = None  # with window replay, its first plan, which a preemption must repeat
     speculative = False  # whether `advance` can take rows for guesses
     guess: Sequence[int] = ()  # the tokens that follow its last in this step
 
@@ -55,6 +55,11 @@ class Request:
         self.source = source
         self.prompt_length = self.max_length = len(history.tokens)
         self.source_pages = array("i")
+
+    @property
+    def first_read(self) -> int:
+        """The first position whose output is still wanted."""
+        return self.read.start if self.read else len(self.histories[0].tokens) - 1
 
     def advance(self, rows: Any, cache: Cache) -> None:
         """Take a step's output for this request, which is only lent. Set `done` when no more is needed."""

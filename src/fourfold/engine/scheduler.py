@@ -117,10 +117,10 @@ class Scheduler:
         self.recover()
 
     def recover(self) -> None:
-        """Rebuild the queues and the pool after a step was cut short at any point. The cache is computed again."""
-        self.cache.clear()
+        """Rebuild the queues and the pools after a step was cut short at any point, as if all had been preempted."""
+        self.cache.recover()
         if self.guesser:
-            self.guesser.clear()
+            self.guesser.recover()
         self._lanes, self._holders, self._starved = {}, {}, None
         for job in list(self._jobs):
             for request in () if job.cancelled or job.error else job.requests:

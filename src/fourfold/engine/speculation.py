@@ -64,7 +64,7 @@ class Guesser:
     def dismiss(self, request: Request) -> None:
         self._luck.pop(request, None)
 
-    def clear(self) -> None:
+    def recover(self) -> None:
         self._luck = {}
 
     def _propose(self, most: Mapping[Request, int]) -> dict[Request, Ints]:

@@ -1,6 +1,7 @@
 """Who holds which page of the window caches, which keep only a sequence's last few tokens."""
 
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from fourfold.backends.base import PageStore
@@ -72,10 +73,13 @@ class WindowPool:
         self._drop(window.held)
         window.table, window.first = array("i"), 0
 
-    def clear(self) -> None:
-        """Free every page, whoever holds it."""
-        size = len(self._references)
-        self._references, self._free = [0] * size, list(reversed(range(size)))
+    def recount(self, held: Iterable[Window]) -> None:
+        """Start again with these windows alone, and free all other pages."""
+        self._references = references = [0] * len(self._references)
+        for window in held:
+            for page in window.held:
+                references[page] += 1
+        self._free = [page for page in reversed(range(len(references))) if not references[page]]
 
     def _take(self) -> int:
         if not self._free:
