@@ -3,12 +3,13 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tiny import TEXT
 
 import fourfold
@@ -19,6 +20,10 @@ from fourfold.families import open_checkpoint
 SAMPLES = Path(__file__).parent / "samples"
 TOKENS = np.random.default_rng(0).integers(5, 300, 120).tolist()
 CHAT = [{"role": "user", "content": "Is the tea ready?"}]
+
+
+def interrupt(*_):
+    raise KeyboardInterrupt
 
 
 def load(folder, **options):
@@ -82,6 +87,20 @@ def test_held_out_text_is_never_fitted(tiny, prose):
     assert set(held.passages) | set(fitted.passages) == {passage for source in sources for passage in source}
 
 
+@pytest.mark.parametrize("lengths", [[260_001], [150] * 600])
+def test_enough_is_held_out_of_a_ragged_file_or_of_short_ones(tiny, lengths):
+    chance = run.Random(0)
+    sources = [corpus.passages(["".join(chance.choices("abc ", k=length))]) for length in lengths]
+    _, held = corpus.divide(open_checkpoint(tiny("llama")), sources, run.Random(0))
+    assert 1 / 16 <= sum(map(len, held.passages)) / sum(lengths) <= 1 / 8
+
+
+def test_an_empty_file_among_others_is_passed_over(tiny, tmp_path):
+    (tmp_path / "empty").touch()
+    (tmp_path / "full").write_text("Tea.")
+    assert corpus.given(open_checkpoint(tiny("llama")), list(tmp_path.iterdir()), 100, "utf-8") == [["Tea."]]
+
+
 def test_tables_and_chats_are_read_as_text(tiny, tmp_path):
     rows = [{"id": "7", "text": "One."}, {"question": "Two?", "answer": "Three.", "score": 1}, {"messages": CHAT}]
     (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -130,6 +149,8 @@ def test_the_command_takes_several_files_or_none(tiny, tmp_path, capsys):
         ("mistral", {"window": 8}, "window must be from 1 to 7"),
         ("llama", {"key_dim": 4}, "key_dim must be from 8 to 96"),
         ("llama", {"minutes": float("nan")}, "minutes must be a number above 0"),
+        ("llama", {"minutes": 1e308}, "up to a million"),
+        ("llama", {"threads": 10**6}, "threads must be a whole number from 1"),
         ("llama", {"text": "absent.txt"}, "is not a file"),
         ("llama", {"text": "/dev/null"}, "holds no text"),
         ("llama", {"text": __file__, "encoding": "runes"}, "not a text encoding"),
@@ -137,8 +158,34 @@ def test_the_command_takes_several_files_or_none(tiny, tmp_path, capsys):
 )
 def test_bad_input_is_refused_before_anything_is_written(tiny, tmp_path, family, options, message):
     with pytest.raises(fourfold.Error, match=message):
-        fourfold.convert(tiny(family), tmp_path / "out", **options)
+        fourfold.convert(tiny(family), tmp_path / "new" / "out", **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("factor", [0, float("nan")])
+def test_a_broken_model_is_named(tiny, prose, tmp_path, factor):
+    weights = shutil.copytree(tiny("llama"), tmp_path / "source") / "model.safetensors"
+    save_file({name: weight * factor for name, weight in load_file(weights).items()}, weights)
+    with pytest.raises(fourfold.CheckpointError, match=r"Layer 0 of .*source gives only zeros"):
+        fourfold.convert(weights.parent, tmp_path / "out", text=prose, threads=1)
+
+
+def test_too_small_a_disk_is_found_before_the_fit(converted, prose, tmp_path, monkeypatch):
+    source, result = converted("llama")
+    size = sum(path.stat().st_size for path in result.folder.iterdir())
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=size - 1))
+    monkeypatch.setattr(run, "_learn", None)
+    with pytest.raises(fourfold.TrainingError, match=r"the model needs .* is free"):
+        fourfold.convert(source, tmp_path / "out", text=prose)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_stop_during_the_report_leaves_the_model_and_says_so(tiny, prose, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(run, "measure", interrupt)
+    options = ["--text", str(prose), "--minutes", "0.1", "--threads", "1", "--quiet"]
+    assert main(["convert", str(tiny("llama")), str(tmp_path), *options]) == 130
+    assert f"model in {tmp_path} is whole" in capsys.readouterr().err
+    assert np.isfinite(load(tmp_path).logits(TOKENS)).all()
 
 
 def test_no_model_is_overwritten_unasked_and_an_interruption_leaves_it(tiny, prose, tmp_path, monkeypatch):
@@ -148,9 +195,6 @@ def test_no_model_is_overwritten_unasked_and_an_interruption_leaves_it(tiny, pro
         fourfold.convert(tiny("llama"), out, text=prose)
     with pytest.raises(fourfold.InputError, match="is the model that is to be converted"):
         fourfold.convert(out, out, text=prose, overwrite=True)
-
-    def interrupt(*_):
-        raise KeyboardInterrupt
 
     monkeypatch.setattr(run, "distil", interrupt)
     for folder in (out, tmp_path / "new"):

@@ -18,6 +18,7 @@ from fourfold.training.deepseek_losses import DeepSeekKernels
 from fourfold.training.job import prepare
 from fourfold.training.learner import Learner
 from fourfold.training.options import checked
+from fourfold.training.world import World
 
 SHAPE = dict(
     num_hidden_layers=3, compress_ratios=[2, 1, 1], kv_source_layer_ids=[0, 1], index_source_layer_ids=[0, 1, 2]
@@ -68,7 +69,7 @@ def test_the_result_is_in_the_published_layout(trained):
 
 def test_the_side_losses_reach_only_what_the_next_token_does_not(tmp_path):
     job = untrained(tmp_path)
-    learner, examples = Learner(job, torch.float32), job.training.examples[:3]
+    learner, examples = Learner(job, torch.float32, World(torch.device("cpu"))), job.training.examples[:3]
     names, weights = zip(*((n, w) for n, w in learner.model.named_parameters() if w.requires_grad), strict=True)
     kernels = learner.kernels()
     logits = learner.project(examples, kernels).logits()
@@ -83,7 +84,7 @@ def test_the_side_losses_reach_only_what_the_next_token_does_not(tmp_path):
 
 def test_indexers_learn_to_rank_as_attention_does_and_routers_to_spread_the_load(tmp_path):
     job = untrained(tmp_path)
-    model = Learner(job, torch.float32).model
+    model = Learner(job, torch.float32, World(torch.device("cpu"))).model
     for name, weight in model.named_parameters():
         weight.requires_grad_((".index" in name or name.endswith("router.bias")) and "drafter" not in name)
         if name.endswith("query_up.weight"):

@@ -159,6 +159,8 @@ def test_a_tag_goes_on_the_first_token_of_each_word_that_the_task_will_see(tiny)
         (["positive", "negative"], {}, ("negative", "neutral", "positive"), [2, 0], True),
         ([2, "0", 1.0], {}, ("negative", "neutral", "positive"), [2, 0, 1], True),
         (["10", "9"], {}, ("9", "10"), [1, 0], False),
+        (["a", "A"], {"labels": ["a", "A"]}, ("a", "A"), [0, 1], False),
+        (["[0-9]", "1.5", "x"], {}, ("1.5", "[0-9]", "x"), [1, 0, 2], False),
         ([1, 0], {"labels": ["bad", "good"]}, ("bad", "good"), [1, 0], False),
         (["0.5", 2], {}, ("score",), [[0.5], [2]], False),
         ([["b", "a"], []], {}, ("a", "b"), [[1, 1], [0, 0]], False),
@@ -170,7 +172,11 @@ def test_what_labels_mean(tiny, labels, options, names, targets, kept):
     assert [example.targets[0].tolist() for example in job.training.examples] == targets
 
 
-TEXT, TWO = [{"text": "the cat"}], [{"text": "a", "label": 0}, {"text": "b", "label": 1}]
+def labelled(*labels):
+    return [{"text": "a", "label": label} for label in labels]
+
+
+TEXT, TWO = [{"text": "the cat"}], labelled(0, 1)
 
 
 @pytest.mark.parametrize(
@@ -190,6 +196,14 @@ TEXT, TWO = [{"text": "the cat"}], [{"text": "a", "label": 0}, {"text": "b", "la
         ("bert", "mlm", TEXT, {"steps": 1, "epochs": 1}, "only one"),
         ("bert", "mlm", TEXT, {"size": "tiny"}, "size is for a new model"),
         ("bert", "mlm", TEXT, {"architecture": "encoder"}, "either"),
+        ("bert", "mlm", TEXT, {"on_step": 3}, "must be a function"),
+        ("bert", "mlm", TEXT, {"validation": [{"text": " "}]}, "nothing to score"),
+        ("bert", "classify", labelled("0,5", "1,5", "2"), {}, "Row 0 .* look like scores, but '0,5'"),
+        ("bert", "classify", labelled(0.5, 1, "N/A"), {}, "Row 2 .* look like scores, but 'N/A'"),
+        ("bert", "classify", labelled("good", "bad", "Good"), {}, "'Good' and 'good' differ only in case"),
+        ("bert", "classify", labelled("a", "['a', 'b']"), {}, "Row 1 .* a list that was saved as text"),
+        ("bert", "tag", [{"tokens": "[a b]", "tags": "[0 3]"}], {}, "a list that was saved as text"),
+        ("llama", "next-token", [{"messages": str(turns("a", "b"))}], {}, "a list that was saved as text"),
         ("bert", "classify", TEXT, {}, "No column holds the labels"),
         ("bert", "classify", TWO[:1], {}, "1 different labels"),
         ("bert", "classify", [*TWO, {"text": "c", "label": None}], {}, "Row 2 .* label is empty"),

@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ from safetensors.torch import load_file
 
 import fourfold
 from fourfold.cli import main
-from fourfold.training import disk, folder
+from fourfold.training import disk, folder, memory
 from fourfold.training.optimizer import AdamW
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -135,7 +136,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(masked, tmp_path):
             masked(out, on_step=fill)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert contents(out) == before and folder.STATE in before
+    assert contents(out) == before and disk.STATE in before
     assert masked(out).losses == masked().losses
 
 
@@ -176,15 +177,47 @@ def test_two_runs_cannot_share_a_folder(masked, tmp_path):
 def test_a_damaged_or_newer_state_is_refused(masked, tmp_path):
     with pytest.raises(Killed):
         masked(out := tmp_path / "out", on_step=stop_after(3))
-    state = (out / folder.STATE).read_bytes()
+    state = (out / disk.STATE).read_bytes()
     for damaged, message in (
         (state[:-9], "is damaged"),
         (state[:-1] + bytes([state[-1] ^ 1]), "content has changed"),
         (state.replace(b'"format_version":"1"', b'"format_version":"2"'), "Upgrade fourfold"),
     ):
-        (out / folder.STATE).write_bytes(damaged)
+        (out / disk.STATE).write_bytes(damaged)
         with pytest.raises(fourfold.CheckpointError, match=message):
             masked(out)
+
+
+@pytest.mark.parametrize("damage", [{"losses": "abc"}, {"tokens": None}, {"seconds": 0}, {"finished": "no"}])
+def test_a_damaged_record_is_refused(tmp_path, damage):
+    record = json.loads((SAMPLES / "run-1" / disk.RECORD).read_text())
+    (tmp_path / disk.RECORD).write_text(json.dumps(record | damage))
+    with pytest.raises(fourfold.CheckpointError, match="is damaged"):
+        folder.read_record(tmp_path)
+
+
+def test_an_unusable_folder_is_refused_before_the_data_is_read(train, tiny, tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "odd" / "config.json").mkdir(parents=True)
+    for out, message in (("file", "Not a directory"), ("odd", "is a folder"), ("x" * 300, "long"), ("\0", "a path")):
+        with pytest.raises(fourfold.Error, match=message):
+            train("mlm", "absent.txt", tmp_path / out, source=tiny("bert"))
+
+
+def test_too_little_memory_is_foreseen_or_explained(masked, monkeypatch):
+    with pytest.raises(fourfold.TrainingError, match="not enough memory"):
+        masked(on_step=lambda _: torch.empty(2**58))
+    monkeypatch.setattr(memory, "memory", lambda: 10**5)
+    with pytest.raises(fourfold.InputError, match=r"this machine has .* Train with lora"):
+        masked()
+    assert masked(lora=2, steps=1).losses
+
+
+def test_a_new_model_leaves_nothing_in_the_temporary_folder_while_it_trains(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    seen, sizes = [], {"architecture": "decoder", "width": 64, "layers": 2, "steps": 1}
+    train("next-token", rows("text"), **sizes, on_step=lambda _: seen.append(list(tmp_path.glob("fourfold-*"))))
+    assert seen == [[]]
 
 
 def resume_the_sample(train, out, **options):

@@ -13,6 +13,7 @@ from fourfold.api import Model
 from fourfold.conversion.budget import Deadline
 from fourfold.errors import InputError
 from fourfold.families import Checkpoint
+from fourfold.families.weights import listed
 from fourfold.files.readers import InputFile
 from fourfold.files.rows import Row, find_column
 from fourfold.storage import log
@@ -59,6 +60,16 @@ class Corpus:
             yield from self.encode(passage)
 
 
+def given(checkpoint: Checkpoint, paths: list[Path], most: int, encoding: str) -> list[list[str]]:
+    """The passages of each file, within about `most` characters in all. Some files may be empty, as in a package."""
+    texts = [read(checkpoint, path, most // len(paths), encoding) for path in paths]
+    if empty := [str(path) for path, text in zip(paths, texts, strict=True) if not text.strip()]:
+        if len(empty) == len(paths):
+            raise InputError(f"{empty[0]} holds no text. Give a file that does, or none: the model can write its own.")
+        log.warning("There is no text in %s.", listed(empty))
+    return [passages([text]) for text in texts if text.strip()]
+
+
 def read(checkpoint: Checkpoint, path: Path, most: int, encoding: str = "utf-8") -> str:
     """About the first `most` characters of a file's text."""
     file = InputFile(path, encoding=encoding)
@@ -73,9 +84,7 @@ def read(checkpoint: Checkpoint, path: Path, most: int, encoding: str = "utf-8")
             size += len(part)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
-    if not (text := "".join(parts)).strip():
-        raise InputError(f"{path} holds no text. Give a file that does, or none, and the model will write its own.")
-    return text
+    return "".join(parts)
 
 
 def _text_of(checkpoint: Checkpoint, row: Row) -> str:
@@ -122,6 +131,12 @@ def divide(checkpoint: Checkpoint, sources: list[list[str]], random: Random) -> 
     """The text to fit on and the text that is held out. Each takes from the sources in turn, whatever their sizes."""
     shuffled = [random.sample(source, len(source)) for source in sources]
     mixed = list(dict.fromkeys(passage for turn in zip_longest(*shuffled) for passage in turn if passage))
-    held = {passage for source in shuffled for passage in source[: len(source) // _HELD_OUT]} or {mixed[0]}
+    held = {passage for source in shuffled for passage in source[: len(source) // _HELD_OUT]}
+    # Short files give none, and the one that a long file gives may be its last few characters.
+    missing = sum(map(len, mixed)) / (2 * _HELD_OUT) - sum(map(len, held))
+    spare = [passage for passage in mixed if passage not in held]  # it ends with those of the longest source
+    while missing > 0:
+        held.add(passage := spare.pop())
+        missing -= len(passage)
     fitted, held_out = ([passage for passage in mixed if (passage in held) == which] for which in (False, True))
     return Corpus(checkpoint, fitted), Corpus(checkpoint, held_out)

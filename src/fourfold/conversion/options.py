@@ -6,13 +6,13 @@ import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from numbers import Real
 from pathlib import Path
 
 from fourfold.errors import InputError, TaskError
 from fourfold.families import Checkpoint
 from fourfold.tasks.abilities import tokenizer_of
-from fourfold.tasks.arguments import count, describe, string
+from fourfold.tasks.arguments import count, describe
+from fourfold.training import checks
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -70,29 +70,11 @@ def _within(name: str, value: object, least: int, most: int) -> int:
     return number
 
 
-def seconds_of(minutes: object) -> float:
-    if isinstance(minutes, bool) or not isinstance(minutes, Real) or not 0 < float(minutes) < math.inf:
-        raise InputError(f"minutes must be a number above 0, not {minutes!r}.")
-    return 60 * float(minutes)
-
-
-def encoding_of(name: object) -> str:
-    try:
-        "".encode(string(name, "encoding"))
-    except LookupError:
-        raise InputError(f"{name!r} is not a text encoding. Name one, such as utf-8 or cp1252.") from None
-    return str(name)
-
-
-def path_of(name: str, value: object) -> Path:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise InputError(f"{name} must be a path, not {describe(value)}.")
-    return Path(value).expanduser()
-
-
 def text_files(text: object) -> list[Path]:
-    listed = isinstance(text, Iterable) and not isinstance(text, str | bytes)
-    paths = [path_of("Each text", item) for item in ([] if text is None else text if listed else [text])]  # type: ignore[attr-defined]
+    if text is None:
+        return []
+    items = text if isinstance(text, Iterable) and not isinstance(text, str | bytes) else [text]
+    paths = [checks.path("Each text", item) for item in items]
     for path in paths:
         if not os.path.exists(path) or path.is_dir():
             raise InputError(f"The text {describe(str(path))} is not a file. Give the names of files that hold text.")

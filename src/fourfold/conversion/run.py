@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from random import Random
@@ -31,8 +31,9 @@ from fourfold.families import Checkpoint
 from fourfold.storage import log
 from fourfold.tasks import arguments
 from fourfold.tasks.loading import open_source
-from fourfold.training.disk import as_json
-from fourfold.training.folder import CONVERSION, RunFolder
+from fourfold.training import checks
+from fourfold.training.disk import CONVERSION, ModelFolder, as_json
+from fourfold.training.memory import allocating
 
 FORMAT_VERSION = 1  # of the report's file
 
@@ -90,40 +91,53 @@ def convert(
         threads: By default, the cores that this process may use.
         overwrite: Replace a model that `out` holds.
     """
-    seconds, path, files = options.seconds_of(minutes), options.path_of("The output", out), options.text_files(text)
-    threads = cores() if threads is None else arguments.count("threads", threads)
+    seconds, path = 60 * checks.positive("minutes", minutes), checks.path("The output", out)
+    files, encoding = options.text_files(text), checks.encoding("encoding", encoding)
+    threads = cores() if threads is None else checks.threads("threads", threads)
     checkpoint = open_source("The model", model)
     total, random = Deadline((1 - _MARGIN) * seconds - _MARGIN_SECONDS), Random(0)
     shape = options.shape_of(checkpoint, boundary, window, key_dim, value_dim)
-    if path.exists() and os.path.samefile(path, checkpoint.folder):
+    if os.path.exists(path) and os.path.samefile(path, checkpoint.folder):
         raise InputError(f"{out} is the model that is to be converted. Choose another folder.")
-    most = max(_LEAST_READ, int(_READ_A_SECOND * seconds * threads)) // max(1, len(files))
-    sources = [corpus.passages([corpus.read(checkpoint, file, most, options.encoding_of(encoding))]) for file in files]
-    with ExitStack() as stack:
-        folder = RunFolder(path, {})
-        folder.claim(stack, arguments.flag("overwrite", overwrite))
-        original = load(model, device="cpu", threads=threads)
-        kind = _complete(sources, original, total.share(_WRITING), random)
-        fitted, held_out = corpus.divide(checkpoint, sources, random)
-        with torch_threads(threads), torch.no_grad():
-            design, weights, tokens = _learn(checkpoint, fitted, shape, total, random)
-        folder.put(
-            [(content, name) for name, content in saving.files(checkpoint, design, shape.window, weights).items()]
-        )
+    with ExitStack() as stack, allocating("Convert a smaller model, or close other programs."):
+        folder = ModelFolder(path)
+        folder.claim(stack)
+        if not arguments.flag("overwrite", overwrite):
+            folder.require_no_model()
+        with folder.reserving(saving.most_bytes(checkpoint, shape)):
+            most = max(_LEAST_READ, int(_READ_A_SECOND * seconds * threads))
+            sources = corpus.given(checkpoint, files, most, encoding)
+            original = load(model, device="cpu", threads=threads)
+            kind = _complete(sources, original, total.share(_WRITING), random)
+            fitted, held_out = corpus.divide(checkpoint, sources, random)
+            with torch_threads(threads), torch.no_grad():
+                design, weights, tokens = _learn(checkpoint, fitted, shape, total, random)
+            content = saving.files(checkpoint, design, shape.window, weights)
+        folder.put(list(content.items()))
+        del content  # a second copy of most weights
         log.info("Saved %s. Measuring both models on text that was held out.", path)
-        report = measure(original, path, held_out, shape.window, total)
-        assert checkpoint.spec.decoder
-        layers = design.boundary, len(checkpoint.spec.decoder.layers) - design.boundary
-        sizes = *layers, shape.window, shape.key_dim, shape.value_dim
-        result = Converted(path, checkpoint.source, *sizes, kind, *tokens, total.spent, report)
-        record = {"format_version": FORMAT_VERSION, **asdict(result)}
-        del record["folder"]
-        folder.put([(as_json(record), CONVERSION)])
+        with _noting(f"The converted model in {path} is whole, and can be used. Only its report is missing."):
+            report = measure(original, path, held_out, shape.window, total)
+            assert checkpoint.spec.decoder
+            layers = design.boundary, len(checkpoint.spec.decoder.layers) - design.boundary
+            sizes = *layers, shape.window, shape.key_dim, shape.value_dim
+            result = Converted(path, checkpoint.source, *sizes, kind, *tokens, total.spent, report)
+            record = {name: value for name, value in asdict(result).items() if name != "folder"}
+            folder.put([(CONVERSION, as_json({"format_version": FORMAT_VERSION, **record}))])
     if total.spent > seconds:
         log.warning(
             "This took %.1f minutes: the least that a conversion does needed more than was given.", total.spent / 60
         )
     return result
+
+
+@contextmanager
+def _noting(note: str) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as stop:
+        stop.add_note(note)
+        raise
 
 
 def _complete(sources: list[list[str]], model: Model, deadline: Deadline, random: Random) -> Text:
@@ -146,12 +160,10 @@ def _learn(
     closing = sum(weight.numel() for weight in teacher.model.parameters()) / _PACKING_RATE + _COMPILING_SECONDS
     deadline = Deadline(max(total.left / 4, _LEARNING * (total.left - closing)))
     library, widths = Library(teacher, text, deadline.seconds, random), (shape.key_dim, shape.value_dim)
-    if shape.boundary is None:
-        drill = library.drill(boundaries.searched(teacher))
-        candidates, search = boundaries.candidates(teacher), deadline.share(_SEARCHING)
-    else:
-        drill = library.drill(candidates := range(shape.boundary, shape.boundary + 1))
-        search = deadline.share(_SEARCHING)
+    allowed = boundaries.searched(teacher) if shape.boundary is None else range(shape.boundary, shape.boundary + 1)
+    drill = library.drill(allowed)
+    candidates = boundaries.candidates(teacher) if shape.boundary is None else allowed
+    search = deadline.share(_SEARCHING)
     teacher.habits.clear()
     library.add(candidates, True, search.share(0.5), _SEARCH_TOKENS)
     trial, searched_tokens = Deadline(0), library.tokens
@@ -168,5 +180,5 @@ def _learn(
         found = fit(teacher, library.recordings, chosen, *widths)
     weights, distilled = distil(library, found, deadline)
     if not all(weight.isfinite().all() for weight in weights.values()):
-        raise TrainingError(f"{checkpoint.source} gives numbers that are not finite on this text. Check its weights.")
+        raise TrainingError(f"The fit to {checkpoint.source} gives numbers that are not finite. Try other text.")
     return found.design, weights, (fitted, distilled)

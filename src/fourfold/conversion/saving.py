@@ -5,14 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from fourfold.conversion.options import Shape
 from fourfold.conversion.student import Design, Weights
 from fourfold.families import Checkpoint
+from fourfold.families.files import weight_files
 from fourfold.families.own import config_for
 from fourfold.model import Transformer
 from fourfold.spec import Layer, ModelSpec, Source, Stack, Visibility
 from fourfold.spec.latent import LatentAttention, PairedMemory
 from fourfold.tasks.abilities import tokenizer_of
-from fourfold.training.disk import Files, as_json
+from fourfold.training.disk import FAST_TOKENIZER, Files, as_json
+
+_SETTINGS_BYTES = 2**20  # more than the config, the report and the lists of tensors take
 
 
 def converted_spec(original: ModelSpec, design: Design, window: int) -> ModelSpec:
@@ -36,6 +40,16 @@ def converted_spec(original: ModelSpec, design: Design, window: int) -> ModelSpe
         memories=(PairedMemory(design.keys, bias=True),),
         heads={"tokens": original.heads["tokens"]},
     )
+
+
+def most_bytes(original: Checkpoint, shape: Shape) -> int:
+    """Of the result's files. It counts maps for every head of every layer, since the fit has yet to choose some."""
+    assert original.spec.decoder
+    attentions = [layer.attention for layer in original.spec.decoder.layers]
+    channels = 2 * original.spec.width + sum(each.heads * each.sources[0].keys.key_dim for each in attentions)
+    copied = sum(path.stat().st_size for path in weight_files(original.folder))
+    tokenizer = sum(map(len, _tokenizer_files(original).values()))
+    return copied + 4 * channels * (shape.key_dim + shape.value_dim) + tokenizer + _SETTINGS_BYTES
 
 
 def files(original: Checkpoint, design: Design, window: int, new: Weights) -> Files:
@@ -71,8 +85,7 @@ def _tokenizer_files(original: Checkpoint) -> Files:
     """The tokenizer as it runs. Its own files would not do: transformers reads them by the model's type."""
     tokenizer = tokenizer_of(original)
     settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_input_names": ["input_ids", "attention_mask"],
+        **FAST_TOKENIZER,
         "clean_up_tokenization_spaces": tokenizer.cleans_spaces,
         "split_special_tokens": tokenizer.backend.encode_special_tokens,
         **({"model_max_length": tokenizer.max_length} if tokenizer.max_length else {}),

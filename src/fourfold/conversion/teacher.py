@@ -14,6 +14,7 @@ from torch.nn import functional
 from fourfold.backends.machine import memory
 from fourfold.batch import Batch, Span
 from fourfold.conversion.documents import Document
+from fourfold.errors import CheckpointError
 from fourfold.families import Checkpoint
 from fourfold.model import Transformer, ops
 from fourfold.spec import Rotary
@@ -83,7 +84,7 @@ class Recording:
 
 class Teacher:
     def __init__(self, checkpoint: Checkpoint, window: int, longest: int) -> None:
-        self.spec, self.window, self.longest = checkpoint.spec, window, longest
+        self.source, self.spec, self.window, self.longest = checkpoint.source, checkpoint.spec, window, longest
         model: Any = Transformer.pretrained(checkpoint)
         # A large model stays as it is stored, and each matrix is widened when it is used.
         small = 4 * sum(weight.numel() for weight in model.parameters()) < memory() // 8
@@ -134,7 +135,13 @@ class Teacher:
                 else:
                     mixed = self._attend(index, q, k, self.by_head(v))
                 x = self.finish(index, x, mixed.transpose(0, 1).flatten(1))
-                recording.sizes[index] = x.square().sum(1).median().item()
+                squares = x.square().sum(1)
+                recording.sizes[index] = squares.median().item()
+                if not squares.isfinite().all() or not recording.sizes[index]:
+                    raise CheckpointError(
+                        f"Layer {index} of {self.source} gives only zeros, or numbers that are not finite. Check its "
+                        "weights, or download it again."
+                    )
             recording.final = self.model.decoder.norm(x)
         return recording
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,14 +12,15 @@ import numpy as np
 
 from fourfold.engine.inputs import vocabulary
 from fourfold.errors import CheckpointError, InputError
-from fourfold.families import Checkpoint, open_checkpoint
+from fourfold.families import Checkpoint
 from fourfold.storage import log
+from fourfold.tasks.loading import open_source
 from fourfold.training import scratch
 from fourfold.training.examples import Dataset, Ids
 from fourfold.training.objectives import choice
 from fourfold.training.objectives.encoder import WINDOW, Encoder
 from fourfold.training.objectives.labels import Labels, find_labels, labels_of
-from fourfold.training.options import Folder, Options
+from fourfold.training.options import Options
 from fourfold.training.records import Data, Table, read_table
 from fourfold.training.student import Student
 
@@ -97,7 +97,7 @@ class Job:
 
 def prepare(data: Data, validation: Data | bool | None, options: Options, workspace: Path) -> Job:
     """`workspace` is where a new model is made, and must last as long as the job."""
-    checkpoint, teacher = _opened(options.source), _opened(options.teacher)
+    checkpoint, teacher = _opened(options, "source"), _opened(options, "teacher")
     architecture = checkpoint.spec.architecture if checkpoint else options.architecture
     assert architecture
     objective = choice.objective_for(options.objective, architecture, teacher)
@@ -107,7 +107,8 @@ def prepare(data: Data, validation: Data | bool | None, options: Options, worksp
     if checkpoint is None:
         running_text = head == "tokens" and not table.has_targets and not table.has_chats
         context = options.max_length or (WINDOW if running_text else _NEW_CONTEXT)
-        checkpoint = scratch.create(workspace, options, context, table.texts(), _opened(options.tokenizer) or teacher)
+        lender = _opened(options, "tokenizer") or teacher
+        checkpoint = scratch.create(workspace, options, context, table.texts(), lender)
     if objective == "next-token" and table.has_chats:
         checkpoint = choice.with_chat_template(checkpoint, options)
 
@@ -129,10 +130,8 @@ def prepare(data: Data, validation: Data | bool | None, options: Options, worksp
     return job
 
 
-def _opened(source: Folder | None) -> Checkpoint | None:
-    if source is None:
-        return None
-    return open_checkpoint(Path(source) if isinstance(source, os.PathLike) else source)
+def _opened(options: Options, name: str) -> Checkpoint | None:
+    return None if (source := getattr(options, name)) is None else open_source(name, source)
 
 
 def _datasets(
@@ -144,7 +143,8 @@ def _datasets(
             held.require_targets("the targets")
         if encoder.options.objective == "classify" and held.has_pairs != table.has_pairs:
             raise InputError("Only one of the data and the validation has pairs of texts. Give both the same columns.")
-        validation = build(held, encoder)
+        if not (validation := build(held, encoder)):
+            raise InputError("The validation has nothing to score. Give it more text, or leave it out.")
     elif validates:
         training, validation = training.split()
         log.info("Holding out %s of the examples for validation.", f"{len(validation):,}" if validation else "none")

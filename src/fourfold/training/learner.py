@@ -29,8 +29,11 @@ from fourfold.training.job import Job
 from fourfold.training.kernels import Kernels
 from fourfold.training.lora import AdaptedLinear
 from fourfold.training.losses import Projection
+from fourfold.training.memory import check_room
 from fourfold.training.objectives.labels import NUMBER, ONE
-from fourfold.training.scratch import check_room, parameters
+from fourfold.training.scratch import parameters
+from fourfold.training.student import Student
+from fourfold.training.world import World
 
 _HIDDEN: HeadName = "embedding"  # a head with no layers: it gives the state that the real one reads
 
@@ -83,17 +86,13 @@ class Predictor(nn.Module):
 
     def _span(self, example: Example) -> Span:
         tokens = example.tokens
+        read = range(len(tokens))
         if example.scored is not None:
             read = range(int(example.scored[0]), int(example.scored[-1]) + 1)
-        else:
-            every = range(len(tokens))
-            read = (
-                every[:1]
-                if self.head.pooling == ("first",)
-                else every[-1:]
-                if self.head.pooling == ("last",)
-                else every
-            )
+        elif self.head.pooling == ("first",):
+            read = read[:1]
+        elif self.head.pooling == ("last",):
+            read = read[-1:]
         if example.source is None:
             return Span(self._rows(tokens), read, segments=example.segments)
         # A teacher may start its output with another token than its student does.
@@ -121,6 +120,13 @@ def _copied(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return weight.to(dtype if weight.ndim > 1 else torch.float32, copy=True)
 
 
+def _learns(name: str, student: Student, lora: bool) -> bool:
+    if lora:
+        return name.startswith("heads.") and student.trains_head
+    # What a family computes, as Marian does its positions, it would not read back.
+    return name not in student.family.computed and not name.endswith(FIXED)
+
+
 class Learner(Predictor):
     """The weights that learn are float32 whatever `dtype` is.
 
@@ -128,25 +134,27 @@ class Learner(Predictor):
     gradient, and tables do not decay, so the result is the same.
     """
 
-    def __init__(self, job: Job, dtype: torch.dtype, sharded: bool = False) -> None:
-        student, rank = job.student, job.options.lora
+    def __init__(self, job: Job, dtype: torch.dtype, world: World) -> None:
+        student, spec, rank = job.student, job.student.spec, job.options.lora
         if student.checkpoint.in_place and (rank or job.options.dropout):
             raise InputError(
                 f"A {student.checkpoint.family} model trains whole, with no dropout or lora. Leave that out."
             )
-        spec, weights = student.spec, student.weights()
-        if rank:
-            learning = {name for name in weights if name.startswith("heads.") and student.trains_head}
-        else:  # what a family computes, as Marian does its positions, it would not read back
-            learning = {name for name in weights if name not in student.family.computed and not name.endswith(FIXED)}
-        # Frozen weights are rounded once, unless they will be saved, or gathered by FSDP with others that are not.
-        frozen = dtype if rank and student.takes_adapter and not sharded else torch.float32
-        weights = {name: _copied(w, torch.float32 if name in learning else frozen) for name, w in weights.items()}
-        whole = None
         own_tables = any(stack.embedding and stack.embedding.vocabulary for stack in spec.stacks.values())
-        if not rank and student.head != "tokens" and not own_tables:
-            whole = weights["tokens"], torch.from_numpy(job.vocabulary).long()
-            spec, weights["tokens"] = replace(spec, vocabulary=len(job.vocabulary)), whole[0][whole[1]]
+        if some_rows := not rank and student.head != "tokens" and not own_tables:
+            spec = replace(spec, vocabulary=len(job.vocabulary))
+        if not rank and world.device.type == "cpu" and world.size == 1:
+            check_room(parameters(spec), student.checkpoint.source, "Train with lora, or choose a smaller model.")
+        # Frozen weights are rounded once, unless they will be saved, or gathered by FSDP with others that are not.
+        frozen = dtype if rank and student.takes_adapter and world.size == 1 else torch.float32
+        learning = {name for name in Transformer.unallocated(spec).shapes() if _learns(name, student, bool(rank))}
+        weights = {
+            name: _copied(weight, torch.float32 if name in learning else frozen)
+            for name, weight in student.weights().items()
+        }
+        whole = (weights["tokens"], torch.from_numpy(job.vocabulary).long()) if some_rows else None
+        if whole:
+            weights["tokens"] = whole[0][whole[1]]
         super().__init__(student.checkpoint, spec, weights, dtype)
         self.problem, self.padding, self._whole = job.labels.problem if job.labels else ONE, student.padding, whole
         if whole:
@@ -169,9 +177,8 @@ class Learner(Predictor):
         kernels = self.kernels()
         projection, right = self.project(examples, kernels), None
         if taught is None:
-            targets = torch.from_numpy(np.concatenate([example.targets for example in examples])).to(
-                projection.x.device
-            )
+            wanted = np.concatenate([example.targets for example in examples])
+            targets = torch.from_numpy(wanted).to(projection.x.device)
         elif self.problem != ONE:
             targets = taught.logits() if self.problem == NUMBER else taught.logits().sigmoid()
         if self.problem != ONE:

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from fourfold.errors import CheckpointError, TrainingError
 from fourfold.storage import log
+from fourfold.training.disk import STATE
 from fourfold.training.examples import Example, passes
-from fourfold.training.folder import STATE, RunFolder, read_state
+from fourfold.training.folder import RunFolder, read_state
 from fourfold.training.history import History, Progress, Validation
 from fourfold.training.job import Job
 from fourfold.training.learner import Learner, teacher_from
@@ -32,7 +33,7 @@ class Loop:
         self.job, self.world, self.folder, self.options = job, world, folder, job.options
         options, student = job.options, job.student
         dtype = getattr(torch, options.precision or ("bfloat16" if world.has_bfloat16() else "float32"))
-        self.learner = Learner(job, dtype, sharded=world.size > 1)
+        self.learner = Learner(job, dtype, world)
         world.place(self.learner)
         self.teacher = job.teacher and teacher_from(job.teacher, student.head, dtype).to(world.device)
         self.weights = dict(self.learner.model.named_parameters())
@@ -139,10 +140,10 @@ class Loop:
             log.info("Step %s: validation loss %.4f%s.", f"{found.step:,}", found.loss, accuracy)
 
     def _diverged(self, what: str, step: int) -> NoReturn:
-        raise TrainingError(
-            f"The {what} is not finite at step {step:,}, so training has stopped. Try a learning_rate below "
-            f"{self.job.learning_rate:.2g}."
-        )
+        fix = f"Try a learning_rate below {self.job.learning_rate:.2g}."
+        if step == 1:
+            fix = "Nothing has been learned yet, so check the model's weights, and any numbers in the data."
+        raise TrainingError(f"The {what} is not finite at step {step:,}, so training has stopped. {fix}")
 
     def _save(self, final: bool) -> float:
         """Returns the seconds that it took."""

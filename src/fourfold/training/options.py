@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import difflib
 import json
-import math
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from numbers import Real
-from os import PathLike
-from pathlib import Path
 from typing import Any, get_args
 
-from fourfold.engine.inputs import is_integer
 from fourfold.errors import InputError
 from fourfold.families import files
 from fourfold.spec import Architecture
 from fourfold.tasks import arguments
+from fourfold.training import checks
+from fourfold.training.checks import Check, number, whole
 
-Folder = str | PathLike[str]
+Folder = str | os.PathLike[str]
 
 OBJECTIVES = ("mlm", "next-token", "seq2seq", "classify", "tag", "distill")
 SIZES = {"tiny": (256, 4), "small": (512, 8), "base": (768, 12), "large": (1024, 24)}  # width and layers
@@ -121,31 +119,9 @@ def checked(given: dict[str, Any]) -> Options:
     return options
 
 
-Check = Callable[[str, Any], Any]
-
-
 def _as_given(name: str, value: Any) -> Any:
     """For what is checked where it is used."""
     return value
-
-
-def _number(bounds: str, within: Callable[[Any], bool]) -> Check:
-    def check(name: str, value: Any) -> float:
-        if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value) or not within(value):
-            raise InputError(f"{name} must be a number {bounds}, not {value!r}.")
-        return float(value)
-
-    return check
-
-
-def _whole(least: int, most: int, multiple: int = 1) -> Check:
-    def check(name: str, value: Any) -> int:
-        if not is_integer(value) or not least <= value <= most or value % multiple:
-            kind = f"a multiple of {multiple}" if multiple > 1 else "a whole number"
-            raise InputError(f"{name} must be {kind} from {least:,} to {most:,}, not {value!r}.")
-        return int(value)
-
-    return check
 
 
 def _one_of(*allowed: str) -> Check:
@@ -160,9 +136,9 @@ def _labels(name: str, value: Any) -> list[str]:
 
 
 def _config(name: str, value: Any) -> dict[str, Any]:
-    if isinstance(value, str | PathLike):
-        path = Path(value).expanduser()
-        value = files.read_json(path / "config.json" if path.is_dir() else path)
+    if isinstance(value, str | os.PathLike):
+        path = checks.path(name, value)
+        value = files.read_json(path / "config.json" if os.path.isdir(path) else path)
     if not isinstance(value, dict) or value.get("model_type") != "deepseek_v41":
         raise InputError(
             "config must be a config.json whose model_type is deepseek_v41. For any other new model, give architecture."
@@ -171,14 +147,6 @@ def _config(name: str, value: Any) -> dict[str, Any]:
         return json.loads(json.dumps(value))
     except (TypeError, ValueError) as error:
         raise InputError(f"config may hold only what JSON can: {error}") from None
-
-
-def _encoding(name: str, value: Any) -> str:
-    try:
-        "a".encode(value)
-    except (LookupError, TypeError):
-        raise InputError(f"encoding must name a text encoding, such as cp1252, not {value!r}.") from None
-    return value
 
 
 def _delimiter(name: str, value: Any) -> str:
@@ -193,23 +161,23 @@ _CHECKS: dict[str, Check] = {
     "size": _one_of(*SIZES),
     "precision": _one_of("float32", "bfloat16"),
     "format": _one_of("text", "document", "csv", "tsv", "jsonl", "parquet"),
-    "width": _whole(HEAD_DIM, 2**14, HEAD_DIM),
-    "layers": _whole(2, 256),
-    "feed_forward": _whole(HEAD_DIM, 2**16),
-    "vocabulary": _whole(384, 2**20),
-    "lora": _whole(1, 1024),
-    "max_length": _whole(8, 2**20),
-    "seed": _whole(0, 2**63 - 1),
-    "threads": _whole(1, 1024),
+    "width": whole(HEAD_DIM, 2**14, HEAD_DIM),
+    "layers": whole(2, 256),
+    "feed_forward": whole(HEAD_DIM, 2**16),
+    "vocabulary": whole(384, 2**20),
+    "lora": whole(1, 1024),
+    "max_length": whole(8, 2**20),
+    "seed": whole(0, 2**63 - 1),
+    "threads": checks.threads,
     "labels": _labels,
-    "encoding": _encoding,
+    "encoding": checks.encoding,
     "delimiter": _delimiter,
-    "batch_size": _whole(1, 2**20),
-    "epochs": _number("above 0, up to a million", lambda value: 0 < value <= 1e6),
-    **dict.fromkeys(("steps", "pass_tokens", "save_every", "validate_every"), arguments.count),
-    "header_line": arguments.count,
-    **dict.fromkeys(("learning_rate", "temperature", "clip"), _number("above 0", lambda value: value > 0)),
-    **dict.fromkeys(("warmup", "weight_decay", "dropout"), _number("from 0 to below 1", lambda value: 0 <= value < 1)),
+    "batch_size": whole(1, 2**20),
+    "steps": whole(1, 10**9),
+    **dict.fromkeys(("pass_tokens", "save_every", "validate_every", "header_line"), arguments.count),
+    **dict.fromkeys(("epochs", "learning_rate", "temperature"), checks.positive),
+    "clip": number("above 0, up to 1e30", lambda value: 0 < value <= 1e30),
+    **dict.fromkeys(("warmup", "weight_decay", "dropout"), number("from 0 to below 1", lambda value: 0 <= value < 1)),
     **dict.fromkeys(("span_corruption", "truncate", "no_quotes", "overwrite"), arguments.flag),
     **dict.fromkeys(
         ("column", "pair_column", "target_column", "prefix"),

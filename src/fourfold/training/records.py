@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -35,6 +37,9 @@ _NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "tag": (("tokens", "words", *_TEXT), (), ("tags", "ner_tags", "labels")),
 }
 _FLAGS = ("--column", "--pair-column", "--target-column")
+# Lists as pandas and spreadsheets write them in a CSV cell. Taken as text, they would be learned brackets and all.
+_WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]""")
+_WRITTEN_LABELS = re.compile(r"""\s*\[\s*(['"]|\d+[\s,]+\d|\d*\s*\]\s*$)""")
 
 
 @dataclass(frozen=True)
@@ -100,7 +105,8 @@ def read_table(data: Data, objective: str, options: Options, name: str = "data")
     records: list[Record] = []
     chosen: list[str | None] = [None] * 3
     columns: dict[str, None] = {}
-    for row in _rows(data, name, options, names[0], by_line=objective in ("classify", "tag")):
+    has_labels = objective in ("classify", "tag")
+    for row in _rows(data, name, options, names[0], by_line=has_labels):
         if row.problem:
             raise InputError(f"{row.place}: {row.problem}")
         if not records or not row.columns.keys() <= columns.keys():
@@ -109,7 +115,14 @@ def read_table(data: Data, objective: str, options: Options, name: str = "data")
         for column in (chosen[0], chosen[2]):
             if column is not None and column not in row.columns:
                 raise InputError(f"{row.place}: There is no column {column!r}, as earlier rows have. Add it.")
-        records.append(Record(row.place, *(None if column is None else row.columns.get(column) for column in chosen)))
+        record = Record(row.place, *(None if column is None else row.columns.get(column) for column in chosen))
+        cell, written = (record.target, _WRITTEN_LABELS) if has_labels else (record.input, _WRITTEN_CHAT)
+        if isinstance(cell, str) and written.match(cell):
+            raise InputError(
+                f"{row.place}: {reprlib.repr(cell)} is a list that was saved as text. Save the data as .jsonl or "
+                ".parquet, with real lists."
+            )
+        records.append(record)
     if not records:
         raise InputError(f"The {name} has no rows. Give a file with at least one example.")
     if unused := [column for column in columns if column not in chosen]:

@@ -10,18 +10,20 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from fourfold.errors import InputError, TrainingError
 from fourfold.storage import log
 from fourfold.tasks.arguments import describe
+from fourfold.training import checks
 from fourfold.training.folder import Found, RunFolder, read_record
 from fourfold.training.history import History, Progress, Trained
-from fourfold.training.job import Job, prepare
+from fourfold.training.job import prepare
 from fourfold.training.loop import Loop
+from fourfold.training.memory import allocating
 from fourfold.training.options import Folder, checked
 from fourfold.training.records import Data
-from fourfold.training.world import World, joined
+from fourfold.training.world import joined
+
+_LESS_MEMORY = "Lower pass_tokens, which splits a step into smaller passes, or max_length; or train with lora."
 
 
 def train(
@@ -44,50 +46,41 @@ def train(
             `epochs` or `steps`, `batch_size`, `learning_rate`, and the other fields of `Options`.
     """
     settings = checked({"objective": objective, **options})
-    if not isinstance(out, str | os.PathLike) or not os.fspath(out):
-        raise InputError(f"The output must be a folder's name, not {describe(out)}.")
-    path = Path(out).expanduser()
+    path = checks.path("The output", out)
+    if on_step is not None and not callable(on_step):
+        raise InputError(f"on_step must be a function that takes the progress, not {describe(on_step)}.")
     for name in ("source", "teacher", "tokenizer"):
-        model = getattr(settings, name)
-        if isinstance(model, str | os.PathLike) and Path(model).expanduser().resolve() == path.resolve():
+        if (model := getattr(settings, name)) and os.path.realpath(checks.path(name, model)) == os.path.realpath(path):
             raise InputError(f"{out} is the {name}, which the run needs until it ends. Choose another folder.")
     with ExitStack() as stack:
-        world = stack.enter_context(joined(settings.device, settings.threads))
+        world, folder = stack.enter_context(joined(settings.device, settings.threads)), RunFolder(path)
         if not world.leads:
             stack.callback(log.setLevel, log.level)
             log.setLevel(logging.ERROR)
+        world.lead(lambda: folder.open(stack, settings.overwrite))
         world.seed(settings.seed)
-        workspace = stack.enter_context(tempfile.TemporaryDirectory(prefix="fourfold-"))
-        job = prepare(data, validation, settings, Path(workspace))
-        folder = RunFolder(path, job.identity())
-        found = Found(world.lead(lambda: folder.claim(stack, settings.overwrite)))
-        if found == Found.FINISHED:
+        # A new model's first weights lie here only until they are read, so that a killed run does not leave them.
+        with allocating(_LESS_MEMORY), tempfile.TemporaryDirectory(prefix="fourfold-") as workspace:
+            job = prepare(data, validation, settings, Path(workspace))
+            found = Found(world.lead(lambda: folder.find(job.identity(), settings.overwrite)))
+            loop = None if found == Found.FINISHED else Loop(job, world, folder)
+        if loop:
+            history = _run(loop, found == Found.UNFINISHED, on_step)
+        else:
             log.info("%s already holds the result of this run.", out)
             history = read_record(path)[2]
-        else:
-            history = _run(job, world, folder, found == Found.UNFINISHED, on_step)
     base = os.fspath(settings.source) if settings.source and settings.lora and job.student.takes_adapter else None
     return Trained(path, base, tuple(history.losses), tuple(history.validations), history.tokens, history.seconds)
 
 
-def _run(
-    job: Job, world: World, folder: RunFolder, resumes: bool, on_step: Callable[[Progress], object] | None
-) -> History:
-    loop = None
+def _run(loop: Loop, resumes: bool, on_step: Callable[[Progress], object] | None) -> History:
     try:
-        try:
-            loop = Loop(job, world, folder)
+        with allocating(_LESS_MEMORY):
             if resumes:
                 loop.resume()
             return loop.run(on_step)
-        except (torch.OutOfMemoryError, MemoryError) as error:
-            raise TrainingError(
-                f"There is not enough memory on {world.device}. Lower pass_tokens, which splits a step into smaller "
-                "passes, or max_length; or train with lora."
-            ) from error
     except (TrainingError, KeyboardInterrupt) as stop:
-        if loop and loop.saved_step:
-            stop.add_note(
-                f"The checkpoint of step {loop.saved_step:,} in {folder.path} is intact, and can be loaded or resumed."
-            )
+        if loop.saved_step:
+            where = f"step {loop.saved_step:,} in {loop.folder.path}"
+            stop.add_note(f"The checkpoint of {where} is intact, and can be loaded or resumed.")
         raise

@@ -16,25 +16,22 @@ import torch
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 from torch import Tensor
 
-from fourfold.backends.machine import memory
-from fourfold.errors import InputError
 from fourfold.families import Checkpoint, open_checkpoint
 from fourfold.families.description import with_defaults
 from fourfold.families.export import Exporter, class_name
 from fourfold.families.own import config_for
 from fourfold.families.registry import family_of
 from fourfold.model import Transformer
-from fourfold.pages import tables
 from fourfold.spec import CAUSAL, Architecture, Memory, ModelSpec, Source, Stack, Visibility
 from fourfold.storage import log
 from fourfold.tasks.windows import Frames, stretches
 from fourfold.training import deepseek_model as deepseek
-from fourfold.training.disk import Files, as_json, write, writing
+from fourfold.training.disk import FAST_TOKENIZER, Files, as_json, write, writing
+from fourfold.training.memory import check_room
 from fourfold.training.options import HEAD_DIM, SIZES, Options
 
 LOCAL_WINDOW = 64  # of a causal encoder-decoder's upper layers
 _TOKENS_PER_WIDTH = 32  # a trained tokenizer's default size
-_BYTES_PER_PARAMETER = 16  # the weight, its gradient and Adam's two moments
 _WRITERS = (".output.weight", ".output_up.weight", ".feed_forward.down", ".shared_down.weight")
 _SPECIALS = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "mask_token": "<mask>"}
 _STAND_INS = {"bos_token": ("cls_token", "eos_token"), "eos_token": ("sep_token",)}
@@ -54,40 +51,24 @@ def create(folder: Path, options: Options, context: int, texts: Iterable[str], l
     if options.config:
         stated = deepseek.spec_of(deepseek.fitted(options.config))
         check_room(parameters(stated), "the model in this config")
-        vocabulary = stated.vocabulary
+        vocabulary, context = stated.vocabulary, stated.context
     else:
         check_room((4 * width + 2 * (inner or 4 * width)) * width * layers, f"{layers} layers of width {width}")
         vocabulary = width * _TOKENS_PER_WIDTH
-    sentinels = _SENTINELS if architecture == "encoder-decoder" else []
-    settings: dict[str, Any]
-    if lender:
-        backend, settings = _borrowed(lender, architecture, [] if options.teacher else sentinels)
-    else:
-        backend, settings = _trained(texts, options.vocabulary or vocabulary, sentinels), dict(_SPECIALS)
-        _frame(backend, settings, architecture)
+    backend, settings = _tokenizer(options, texts, options.vocabulary or vocabulary, lender)
     token_ids = {f"{name}_id": backend.token_to_id(settings[name]) for name in ("pad_token", "bos_token", "eos_token")}
     if architecture == "encoder-decoder":
         token_ids["decoder_start_token_id"] = token_ids["bos_token_id"]
     if options.config:
         spec = deepseek.spec_of(config := deepseek.fitted(options.config, backend, token_ids))
     else:
-        config = _config(architecture, width, layers, token_ids, inner)
-        config["vocab_size"] = max(backend.get_vocab().values()) + 1
-        config |= {"max_position_embeddings": context, "tie_word_embeddings": True, "dtype": "float32"}
-        spec = family_of(config["model_type"]).translate(with_defaults(config))
-        spec = replace(spec, heads={"tokens": spec.heads["tokens"]})
-        config["architectures"] = [class_name(config["model_type"], spec.architecture, "tokens")]
-        if architecture == "causal-encoder-decoder":
-            config = config_for(spec := causal_encoder_decoder(spec))
-    settings |= {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": spec.context if options.config else context,
-    }
-    settings |= {"model_input_names": ["input_ids", "attention_mask"]}
+        tables = {"vocab_size": max(backend.get_vocab().values()) + 1, "max_position_embeddings": context}
+        config, spec = _described(architecture, _config(architecture, width, layers, token_ids, inner) | tables)
+    check_room(parameters(spec), f"a model with {spec.vocabulary:,} tokens and a context of {context:,}")
     content: Files = {
         "config.json": as_json(config),
         "tokenizer.json": backend.to_str().encode(),
-        "tokenizer_config.json": as_json(settings),
+        "tokenizer_config.json": as_json({**settings, **FAST_TOKENIZER, "model_max_length": context}),
         **({"generation_config.json": as_json(token_ids)} if spec.decoder else {}),
         "model.safetensors": Exporter(config["model_type"], spec).checkpoint(_initial(spec)),
     }
@@ -97,16 +78,30 @@ def create(folder: Path, options: Options, context: int, texts: Iterable[str], l
     return replace(open_checkpoint(folder), source=f"The new {architecture}")
 
 
+def _described(architecture: Architecture, sizes: dict[str, Any]) -> tuple[dict[str, Any], ModelSpec]:
+    """The config as it is saved, and its spec."""
+    config = sizes | {"tie_word_embeddings": True, "dtype": "float32"}
+    spec = family_of(config["model_type"]).translate(with_defaults(config))
+    spec = replace(spec, heads={"tokens": spec.heads["tokens"]})
+    if architecture == "causal-encoder-decoder":
+        return config_for(spec := causal_encoder_decoder(spec)), spec
+    return config | {"architectures": [class_name(config["model_type"], spec.architecture, "tokens")]}, spec
+
+
 def parameters(spec: ModelSpec) -> int:
     return sum(math.prod(shape) for shape in Transformer.unallocated(spec).shapes().values())
 
 
-def check_room(parameters: int, what: str) -> None:
-    if (needed := parameters * _BYTES_PER_PARAMETER) > memory():
-        raise InputError(
-            f"Training {what} needs {tables.size(needed)}, and this machine has {tables.size(memory())}. "
-            "Choose a smaller model."
-        )
+def _tokenizer(
+    options: Options, texts: Iterable[str], vocabulary: int, lender: Checkpoint | None
+) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    """With its special tokens and chat template, by their names in its config."""
+    assert options.architecture
+    sentinels = _SENTINELS if options.architecture == "encoder-decoder" else []
+    if lender:
+        return _borrowed(lender, options.architecture, [] if options.teacher else sentinels)
+    _frame(backend := _trained(texts, vocabulary, sentinels), _SPECIALS, options.architecture)
+    return backend, _SPECIALS
 
 
 def _trained(texts: Iterable[str], vocabulary: int, sentinels: list[str]) -> tokenizers.Tokenizer:

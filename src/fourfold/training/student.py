@@ -22,8 +22,9 @@ from fourfold.spec import Head, HeadName
 from fourfold.storage import log
 from fourfold.training import deepseek_model, lora
 from fourfold.training.disk import Files, as_json
+from fourfold.training.memory import check_room
 from fourfold.training.objectives.labels import Labels
-from fourfold.training.scratch import check_room, initial, parameters
+from fourfold.training.scratch import initial, parameters
 
 _NEW_HEAD_SPREAD = 0.02
 # In the others, transformers holds the pad token's row fixed.

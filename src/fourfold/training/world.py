@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from fourfold.backends.machine import cores
+from fourfold.backends.threads import torch_threads
 from fourfold.errors import TrainingError
 from fourfold.model.transformer import Layer
 from fourfold.tasks.devices import choose_device
@@ -99,9 +100,14 @@ def joined(device: str | None, threads: int | None) -> Iterator[World]:
             stack.enter_context(torch.cuda.device(chosen))
         stack.enter_context(torch.random.fork_rng([chosen] if chosen.type == "cuda" else []))
         stack.enter_context(torch.enable_grad())
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(threads or max(1, cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+        stack.enter_context(torch_threads(threads or max(1, cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))))
         if launched and not distributed.is_initialized():
-            distributed.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
+            try:
+                distributed.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
+            except (ValueError, distributed.DistError) as error:
+                raise TrainingError(
+                    f"WORLD_SIZE and RANK are set, but the other processes cannot be joined: {error}. Start them "
+                    "with torchrun, or unset WORLD_SIZE to train alone."
+                ) from error
             stack.callback(distributed.destroy_process_group)
         yield World(chosen, distributed.get_rank(), distributed.get_world_size()) if launched else World(chosen)

@@ -16,6 +16,7 @@ from fourfold.errors import InputError
 from fourfold.families import Checkpoint
 from fourfold.families.weights import listed
 from fourfold.spec import HeadName
+from fourfold.storage import log
 from fourfold.tasks.arguments import describe
 from fourfold.training.records import Record, Table
 
@@ -23,6 +24,7 @@ from fourfold.training.records import Record, Table
 ONE, SEVERAL, NUMBER = "single_label_classification", "multi_label_classification", "regression"
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
+_WRITTEN_NUMBER = re.compile(r"[-+]?\d*([.,])?\d+ ?%?", re.ASCII)  # as a spreadsheet may show it
 _MOST_CLASSES = 2**16
 
 
@@ -92,7 +94,27 @@ def find_labels(table: Table, head: HeadName, given: Sequence[str] | None, check
             f"The data has {len(found):,} different labels ({listed(sorted(found))}), but there must be from 2 to "
             f"{_MOST_CLASSES:,}. Check that --target-column names the right column."
         )
-    return Labels(tuple(sorted(found, key=lambda name: (float(name) if numbers else name != "O", name))), problem)
+    if not numbers:
+        _refuse_mistyped(table, found)
+    names = sorted(found, key=lambda name: (float(name) if numbers else name != "O", name))
+    log.info("The labels are %s.", listed(names, 20))
+    return Labels(tuple(names), problem)
+
+
+def _refuse_mistyped(table: Table, found: set[str]) -> None:
+    """Each would otherwise become a class of its own."""
+    meant = "If these are the classes that you mean, list them in --labels."
+    spellings: dict[str, str] = {}
+    for name in sorted(found):
+        if (other := spellings.setdefault(name.casefold(), name)) != name:
+            raise InputError(f"The labels {other!r} and {name!r} differ only in case. Spell them alike. {meant}")
+    written = [match for name in found if (match := _WRITTEN_NUMBER.fullmatch(name))]
+    if 2 * len(written) > len(found) and any(match[1] for match in written):
+        record = next(each for each in table.records if not _NUMBER.fullmatch(str(each.target).strip()))
+        raise InputError(
+            f"{record.place}: The labels look like scores, but {record.target!r} is not a number such as 0.5. "
+            f"Correct it. {meant}"
+        )
 
 
 def values(record: Record, part: str = "target") -> list[Any]:
