@@ -1,3 +1,4 @@
+import errno
 import functools
 import json
 from pathlib import Path
@@ -28,6 +29,22 @@ def folder(tiny, tmp_path_factory):
         return tiny(name, head="tags") if name == "bert" else tiny(name)
 
     return saved
+
+
+@pytest.fixture
+def full_disk(monkeypatch):
+    """After `full_disk(folder)`, nothing that is written there can be finished."""
+    replace = Path.replace
+
+    def fill(folder):
+        def failing(draft, path):
+            if draft.parent == folder:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return replace(draft, path)
+
+        monkeypatch.setattr(Path, "replace", failing)
+
+    return fill
 
 
 @pytest.fixture

@@ -169,6 +169,7 @@ def test_tokens_read_as_the_text_does(tiny):
         ("gpt2", ["tea " * 200], {}, "reads at most 150"),
         ("gpt2", ["tea", " is"], {"max_tokens": 2}, "Leave one of them out"),
         ("gpt2", ["tea"], {"layers": [2]}, "from 0 to 1"),
+        ("gpt2", ["tea"], {"layers": range(10**30)}, "from 0 to 1"),
         ("gpt2", ["tea"], {"max_token": 2}, "no generation option"),
         ("bart", ["tea", "tea " * 200], {}, "The target has"),
     ],
@@ -185,7 +186,7 @@ def test_the_limit_holds_whatever_the_context(tiny):
             model.attention(text, **options)
 
 
-def test_the_command(tiny, tmp_path, capsys):
+def test_the_command(tiny, tmp_path, capsys, full_disk):
     def run(*arguments, status=0):
         assert main(["attention", str(tiny("ced")), "--backend=reference", "--threads=1", *arguments]) == status
         return capsys.readouterr()
@@ -204,7 +205,13 @@ def test_the_command(tiny, tmp_path, capsys):
     assert f"'is' ({position})" in lines[3]
     assert "--head must be" in run("Tea", "--head=4", status=1).err
     assert "exactly one text" in run("Tea", "is", status=1).err
-    assert "--overwrite" in run("Tea", f"--output={tmp_path}/text.txt", status=1).err
+    (tmp_path / "notes.html").write_text("My own page")
+    assert "--overwrite" in run("Tea", f"--output={tmp_path}/notes.html", status=1).err
+    assert "should end in .html" in run("Tea", f"--output={tmp_path}/weights.json", status=1).err
+
+    full_disk(tmp_path)
+    assert "reads most" in run("Tea", f"--output={tmp_path}/page.html", status=1).out
+    assert (tmp_path / "page.html").read_text() == found.html()
 
 
 @pytest.mark.parametrize("layers", ["0,3-1", "0,99999"])

@@ -87,12 +87,18 @@ def test_a_language_models_loss_is_what_transformers_finds(tmp_path):
     assert len(steps) == 2 * found.conditions.steps  # what was kept is not trained again
 
 
-def test_translators_read_exactly_the_same_tokens():
+def test_translators_read_the_same_tokens_and_a_full_disk_loses_no_result(command, tmp_path, full_disk):
     rows = [{"en": text, "fr": " ".join(map(WORDS.get, text.split()))} for text in sentences(40)]
-    found = fourfold.compare("translate", rows, column="en", target_column="fr", seeds=1, tokens=600, **SMALL)
-    assert [result.architecture for result in found.results] == ["decoder", "encoder-decoder", "causal-encoder-decoder"]
-    assert len({result.tokens for result in found.results}) == 1
-    sizes = [result.parameters for result in found.results]
+    (data := tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = {"task": "translate", "data": data, "column": "en", "target-column": "fr", "seeds": 1, "tokens": 600}
+    flags |= {"output": tmp_path / "page.html", **SMALL}
+    full_disk(tmp_path)
+    status, (found,), err = command("compare", "--json", *(f"--{name}={value}" for name, value in flags.items()))
+    assert (status, "No space left" in err, list(tmp_path.iterdir())) == (1, True, [data])
+    results = {result["architecture"]: result for result in found["results"]}
+    assert list(results) == ["decoder", "encoder-decoder", "causal-encoder-decoder"]
+    assert len({result["tokens"] for result in results.values()}) == 1
+    sizes = [result["parameters"] for result in results.values()]
     assert max(sizes) / min(sizes) < 1.02
 
 
@@ -123,6 +129,10 @@ LABELLED = [{"text": text, "label": index % 2} for index, text in enumerate(sent
         ("classify", LABELLED[:5], {}, "too few"),
         ("classify", [*LABELLED, {"text": "", "label": 1}], {}, "Row 30 of the data"),
         ("classify", LABELLED, {"seeds": 0}, "seeds"),
+        ("classify", LABELLED, {"seeds": 10**30}, "seeds can be at most"),
+        ("classify", LABELLED, {"tokens": 10**400}, "tokens can be at most"),
+        ("classify", LABELLED, {"batch_size": 2**20}, "Lower --batch-size"),
+        ("classify", LABELLED, {"output": "result.json"}, "should end in .html"),
         ("classify", LABELLED, {"token": 5}, "Did you mean tokens"),
         ("classify", LABELLED, {"architectures": ["decoder"]}, "two architectures"),
         ("classify", LABELLED, {"output": "absent/page.html"}, "Cannot write"),

@@ -156,6 +156,21 @@ def test_a_saved_report_is_shown_and_compared(folder, command, tmp_path):
     assert change["ratio"] == speeds[1] / speeds[0]
 
 
+def test_a_trace_that_cannot_be_written_loses_no_report(folder, command, tmp_path, full_disk):
+    (full := tmp_path / "full").mkdir()
+    full_disk(full)
+    files = ("--trace", full / "trace.json", "--output", tmp_path / "report.json")
+    status, (shown,), err = command("profile", folder("gpt2"), "Tea", "--max-tokens=2", "--threads=1", "--json", *files)
+    assert (status, "No space left" in err, list(full.iterdir())) == (1, True, [])
+    assert shown == json.loads((tmp_path / "report.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["profile", "inspect"])
+def test_a_missing_file_is_not_looked_for_on_the_hub(command, name):
+    status, _, err = command(name, "absent.json")
+    assert (status, "absent.json" in err, "HF_TOKEN" in err) == (1, True, False)
+
+
 def test_the_prompts_are_never_overwritten(command, tmp_path):
     (prompts := tmp_path / "prompts.json").write_text('{"text": "Hello"}\n')
     for option in ("--output", "--trace"):
@@ -180,6 +195,7 @@ def test_a_report_of_version_1_still_opens(caplog):
         (lambda text: "[]", "is not a profile"),
         (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "Upgrade fourfold"),
         (lambda text: text.replace('"samples"', '"other"'), "samples is missing"),
+        (lambda text: text.replace('"limits"', '"limitr"'), "limits is missing"),
         (lambda text: text.replace('"seconds": ', '"seconds": NaN, "was": '), "seconds is nan"),
     ],
 )

@@ -81,3 +81,16 @@ def test_a_checkpoint_without_a_tokenizer_runs_on_ids_and_its_own_code_never_run
 
 def test_a_model_that_transformers_lacks_is_a_message(cli, tiny):
     cli("check", tiny("ced")).fails("transformers cannot load")
+
+
+@pytest.mark.parametrize("text", [" ", "\u200b"])
+def test_a_text_with_no_tokens_is_a_message(tiny, loaded, text):
+    with pytest.raises(fourfold.InputError, match="no text to compare on"):
+        check(loaded(str(tiny("bert"))), text)
+
+
+def test_a_narrow_cache_is_named_as_the_cause_and_no_timing_is_helped_by_the_prefix_cache(tiny):
+    model = fourfold.load(tiny("llama"), kv="fp8", backend="reference", threads=1)
+    report = check(model, TEXT * 3)
+    assert str(report).endswith("Try a wider --kv.")
+    assert model.engine.usage().cached_tokens == 0

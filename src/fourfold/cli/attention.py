@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import fourfold
+from fourfold.bulk import Role
 from fourfold.cli import options, terminal
 from fourfold.cli.batches import BadRow
 from fourfold.cli.inputs import Inputs
 from fourfold.cli.options import Option, chosen, group, integer
-from fourfold.cli.tasks import Role
 from fourfold.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ OPTIONS = (
     *options.SOURCE,
     *group(
         "Output",
-        Option("output", "Write the page here.", "FILE", short="o"),
+        Option("output", "Write the page here.", "FILE.html", short="o"),
         Option("overwrite", "Replace the output even if it is not a page of ours.", form="flag"),
         Option("json", "Print the tokens and every weight as one JSON object.", form="flag"),
         *(option for option in options.PRINTING if option.name == "quiet"),
@@ -56,10 +56,10 @@ OPTIONS = (
 
 
 def run_attention(given: dict[str, Any]) -> int:
-    from fourfold.pages import shell, tables
+    from fourfold.pages import saving
 
     if "output" in given:
-        shell.destination(given["output"], "overwrite" in given, [given.get("input")])
+        saving.destination(given["output"], "overwrite" in given, [given.get("input")], saving.HTML)
     text: str | tuple[str, str] = _text(given)
     model = fourfold.load(given["model"], **chosen(options.LOAD, given))
     if "pair" in given:
@@ -70,15 +70,15 @@ def run_attention(given: dict[str, Any]) -> int:
     positions = _positions(found, given.get("token"))
     if "head" in given and given["head"] not in range(heads := min(layer.heads for layer in found.layers)):
         raise InputError(f"--head must be from 0 to {heads - 1}, not {given['head']}.")
-    if "output" in given:
-        found.save(given["output"], "overwrite" in given)
-        terminal.log.info("The page is %s.", given["output"])
-    if "json" in given:
-        _write_json(found)
-    else:
-        shown = (_table(found, name, position, given.get("head")) for name, position in positions.items())
-        written = f"\n\nWritten: {''.join(found.written.texts).strip()}" * bool(found.written.ids)
-        terminal.write(f"{tables.text(shown)}{written}\n")
+    try:
+        if "json" in given:
+            _write_json(found)
+        else:
+            _write_tables(found, positions, given.get("head"))
+    finally:  # either may fail, and must not take the other with it
+        if "output" in given:
+            found.save(given["output"], "overwrite" in given)
+            terminal.log.info("The page is %s.", given["output"])
     return 0
 
 
@@ -100,9 +100,8 @@ def _positions(found: Attention, token: str | None) -> dict[str, int]:
     for layer in {layer.group: layer for layer in found.layers}.values():
         queries, count = found.sides(layer)[0], layer.queries
         if token is None:
-            positions[layer.group] = (
-                0 if layer.sources[0].visibility.ahead != 0 and layer.group == "encoder" else count - 1
-            )
+            reads_ahead = layer.group == "encoder" and layer.sources[0].visibility.ahead != 0
+            positions[layer.group] = 0 if reads_ahead else count - 1
         elif token.removeprefix("-").isdecimal() and len(token) < 9 and -count <= int(token) < count:
             positions[layer.group] = int(token) % count
         elif places := [at for at, text in enumerate(queries.texts) if token in (text.strip(), queries.names[at])]:
@@ -112,7 +111,14 @@ def _positions(found: Attention, token: str | None) -> dict[str, int]:
     return {name: positions[name] for name in ("encoder", "decoder", "cross") if name in positions}
 
 
-def _table(found: Attention, name: str, position: int, head: int | None) -> Any:
+def _write_tables(found: Attention, positions: dict[str, int], head: int | None) -> None:
+    paragraphs = [_table(found, group, position, head) for group, position in positions.items()]
+    if found.written.ids:
+        paragraphs.append(f"Written: {''.join(found.written.texts).strip()}")
+    terminal.write("\n\n".join(paragraphs) + "\n")
+
+
+def _table(found: Attention, name: str, position: int, head: int | None) -> str:
     from fourfold.pages.tables import Table
 
     layers = [layer for layer in found.layers if layer.group == name]
@@ -134,7 +140,7 @@ def _table(found: Attention, name: str, position: int, head: int | None) -> Any:
     whose = "the mean of the heads" if head is None else f"head {head}"
     header = ["first", "second", "third", *kinds]
     note = f"What '{spelt(queries.texts[position])}' ({position}) reads most, in {whose}."
-    return Table(name.capitalize(), header, list(map(row, layers)), note, words=1 + _STRONGEST)
+    return Table(name.capitalize(), header, list(map(row, layers)), note, words=1 + _STRONGEST).text()
 
 
 def _write_json(found: Attention) -> None:

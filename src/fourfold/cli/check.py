@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fourfold.bulk import Role
 from fourfold.cli import options, terminal
 from fourfold.cli.batches import BadRow
 from fourfold.cli.inputs import Inputs
 from fourfold.cli.options import Option, chosen
-
-if TYPE_CHECKING:
-    from fourfold.analysis.check import Report, Speed
 
 DISAGREES = 4
 
@@ -30,7 +26,7 @@ def run_check(given: dict[str, Any]) -> int:
     from fourfold.files.jsontext import to_json
 
     report = check(given["model"], given_texts(given), **chosen(_LOAD, given))
-    terminal.write((to_json(asdict(report)) if "json" in given else _describe(report)) + "\n")
+    terminal.write(f"{to_json(report.to_json()) if 'json' in given else report}\n")
     return 0 if report.agrees else DISAGREES
 
 
@@ -43,40 +39,3 @@ def given_texts(given: dict[str, Any]) -> list[str] | None:
     if bad := next((row for row in rows if row.problem), None):
         raise BadRow(bad)
     return inputs.texts(rows).get("text", [])
-
-
-def _describe(report: Report) -> str:
-    def speeds(speed: Speed) -> tuple[str, ...]:
-        return f"{speed.fourfold:,.0f}", f"{speed.transformers:,.0f}", f"{speed.fourfold / speed.transformers:.1f}x"
-
-    def verdict(agrees: bool) -> str:
-        return "yes" if agrees else "NO"
-
-    table: list[tuple[str, ...]] = [
-        ("head", "max error", "cosine", "KL", "top-1", "tokens/s", "theirs", "ratio", "agrees")
-    ]
-    for head in report.heads:
-        choices = ("", "") if head.kl is None else (f"{head.kl:.1e}", f"{head.top1:.1%}")
-        errors = (f"{head.max_error:.1e}", f"{head.cosine:.6f}", *choices)
-        table.append((head.head, *errors, *speeds(head.speed), verdict(head.agrees)))
-    if greedy := report.greedy:
-        same = f"{greedy.same_tokens}/{greedy.tokens}"
-        table.append(("greedy", "", "", "", same, *speeds(greedy.speed), verdict(greedy.agrees)))
-    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-    tokenizer = {True: "same token ids", False: "DIFFERENT token ids", None: "none, so the input was random ids"}
-    if report.agrees:
-        ending = f"They agree, as closely as {report.precision} allows."
-    else:
-        fix = "Please report it." if report.precision == "float32" else "Try a wider --precision."
-        ending = f"They disagree by more than {report.precision} explains. {fix}"
-    return "\n".join(
-        [
-            f"{report.source} ({report.architecture})",
-            f"fourfold in {report.precision}, transformers in float32; {report.device}, threads: {report.threads}",
-            "",
-            *("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in table),
-            "",
-            f"Tokenizer: {tokenizer[report.same_token_ids]}.",
-            ending,
-        ]
-    )

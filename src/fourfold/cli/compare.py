@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from typing import Any
 
 from fourfold.cli import options, terminal, train
@@ -52,7 +51,7 @@ OPTIONS = (
     ),
     *group(
         "Output",
-        Option("output", "Write a page of plots.", "FILE", short="o"),
+        Option("output", "Write a page of plots.", "FILE.html", short="o"),
         Option("keep", "Keep the trained models in this folder. The same command then resumes.", "FOLDER"),
         Option("overwrite", "Replace an output that is not a page of ours, and kept models.", form="flag"),
         Option("json", "Print the comparison as one JSON object.", form="flag"),
@@ -64,13 +63,21 @@ OPTIONS = (
 def run_compare(given: dict[str, Any]) -> int:
     if missing := [name for name in ("task", "data") if name not in given]:
         raise InputError(f"--{missing[0]} is missing. Usage: fourfold compare {USAGE}")
-    from fourfold.analysis.comparison import compare
+    from fourfold.analysis.comparison import Comparison, compare
     from fourfold.files.jsontext import to_json
+    from fourfold.pages.saving import Unsaved
+
+    def show(comparison: Comparison) -> None:
+        terminal.write(f"{to_json(comparison.to_json()) if 'json' in given else comparison}\n")
 
     passed = {name: value for name, value in given.items() if name not in ("json", "quiet")}
-    with train.progress_shown(bar=True) as show:
-        comparison = compare(**passed, on_step=show)
-    terminal.write(f"{to_json(asdict(comparison)) if 'json' in given else comparison}\n")
+    try:
+        with train.progress_shown(bar=True) as on_step:
+            comparison = compare(**passed, on_step=on_step)
+    except Unsaved as error:
+        show(error.result)
+        raise
+    show(comparison)
     if "output" in given:
         terminal.log.info("The plots are in %s.", given["output"])
     return 0

@@ -34,16 +34,19 @@ OPTIONS = (
 def run_inspect(given: dict[str, Any]) -> int:
     from fourfold.analysis.cost import inspect, views
     from fourfold.files.jsontext import to_json
-    from fourfold.pages import shell
+    from fourfold.pages import saving
 
     if "models" not in given:
         raise InputError("There is no MODEL. Give a Hugging Face name, a folder or a config file.")
     output, overwrite = given.get("output"), "overwrite" in given
-    if output is not None and shell.destination(output, overwrite).suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--output writes a page, so {output} should end in .html. For JSON, use --json.")
-    found = inspect(given["models"], **chosen(_SIZING, given))
     if output is not None:
-        shell.write(output, views.page(found), overwrite)
+        saving.destination(output, overwrite, endings=saving.HTML)
+    found = inspect(given["models"], **chosen(_SIZING, given))
     lines = [to_json(each.to_json()) for each in found] if "json" in given else [views.text(found)]
-    terminal.write("\n".join(lines) + "\n")
+    try:
+        terminal.write("\n".join(lines) + "\n")
+    finally:  # either may fail, and must not take the other with it
+        if output is not None:
+            saving.write(output, views.page(found), overwrite)
+            terminal.log.info("The page is %s.", output)
     return 0

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fourfold.cli import options, terminal
 from fourfold.cli.check import given_texts
 from fourfold.cli.options import Option, chosen, group
 from fourfold.errors import InputError
+
+if TYPE_CHECKING:
+    from fourfold.analysis.profiling import Profile
 
 HELP = (
     "Measure prefill and decode apart.\n\n"
@@ -41,36 +44,53 @@ OPTIONS = (
 
 
 def run_profile(given: dict[str, Any]) -> int:
-    from fourfold.analysis.profiling import Profile, profile, views
-    from fourfold.files.jsontext import to_json
-    from fourfold.pages import shell
+    from fourfold.analysis.profiling import Profile, profile
+    from fourfold.pages.saving import Unsaved
 
-    output, overwrite = given.get("output"), "overwrite" in given
-    for path in filter(None, (output, given.get("trace"))):
-        shell.destination(path, overwrite, [given.get("input")])
-    kind = None if output is None else shell.destination(output, overwrite).suffix.lower()
-    if kind not in (None, ".json", ".html", ".htm"):
-        raise InputError(f"The output is a report or a page, so {output} should end in .json or .html.")
-    if output and "trace" in given and shell.destination(output, True) == shell.destination(given["trace"], True):
-        raise InputError("--output and --trace name the same file. Give each its own.")
+    _check_outputs(given)
     baseline = Profile.load(given["baseline"]) if "baseline" in given else None
-    measuring = chosen((*_WORKLOAD, _TRACE, *options.LOAD), given)
-    if os.path.isfile(os.path.expanduser(given["model"])):
+    measuring, path = chosen((*_WORKLOAD, _TRACE, *options.LOAD), given), os.path.expanduser(given["model"])
+    if os.path.isfile(path) or (path.endswith(".json") and not os.path.isdir(path)):
         report = Profile.load(given["model"])
         if unused := [*measuring, *chosen((_TEXTS, *options.SOURCE), given)]:
             raise InputError(f"{given['model']} is a saved report, so nothing is measured. Leave out {unused[0]}.")
     else:
-        report = profile(given["model"], given_texts(given), overwrite=overwrite, **measuring)
+        try:
+            report = profile(given["model"], given_texts(given), overwrite="overwrite" in given, **measuring)
+        except Unsaved as error:  # the trace
+            _deliver(error.result, baseline, given)
+            raise
+    _deliver(report, baseline, given)
+    return 0
+
+
+def _check_outputs(given: dict[str, Any]) -> None:
+    from fourfold.pages.saving import HTML, destination
+
+    overwrite, prompts, files = "overwrite" in given, given.get("input"), []
+    if "output" in given:  # it may replace the baseline, which is read first
+        files.append(destination(given["output"], overwrite, [prompts], (".json", *HTML)))
+    if "trace" in given:
+        files.append(destination(given["trace"], overwrite, [prompts, given.get("baseline")]))
+    if len(set(files)) < len(files):
+        raise InputError("--output and --trace name the same file. Give each its own.")
+
+
+def _deliver(report: Profile, baseline: Profile | None, given: dict[str, Any]) -> None:
+    from fourfold.analysis.profiling import views
+    from fourfold.files.jsontext import to_json
+    from fourfold.pages import saving
+
     comparison = report.against(baseline) if baseline else None
     if "json" in given:
         shown = to_json(report.to_json() | ({"comparison": comparison.to_json()} if comparison else {}))
     else:
         shown = f"{report}\n\n{comparison}" if comparison else str(report)
+    output, overwrite = given.get("output"), "overwrite" in given
     try:
         terminal.write(shown + "\n")
-    finally:  # a closed pipe must not lose what was measured, and nor must a full disk
-        if output and comparison and kind != ".json":
-            shell.write(output, views.page(report, comparison.tables()), overwrite)
+    finally:  # either may fail, and must not take the other with it
+        if output and comparison and saving.is_page(output):
+            saving.write(output, views.page(report, comparison.tables()), overwrite)
         elif output:
             report.save(output, overwrite)
-    return 0

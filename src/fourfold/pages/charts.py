@@ -26,6 +26,9 @@ class Axis:
     log: int = 0  # the base whose powers are the ticks. 0: a linear scale
     zero: bool = True  # whether a linear scale includes 0
 
+    def holds(self, value: float) -> bool:
+        return math.isfinite(value) and (value > 0 or not self.log)
+
     def ticks(self, values: Sequence[float]) -> list[float]:
         """Round numbers that enclose the values."""
         low, high = min(values), max(values)
@@ -63,7 +66,7 @@ def legend(names: Sequence[str]) -> str:
 
 def lines(series: Mapping[str, Points], x: Axis, y: Axis) -> str:
     """A line through each series, or a dot if it has one point. A log scale leaves out what is not above 0."""
-    shown = [[(a, b) for a, b in points if (a > 0 or not x.log) and (b > 0 or not y.log)] for points in series.values()]
+    shown = [[(a, b) for a, b in points if x.holds(a) and y.holds(b)] for points in series.values()]
     if not any(shown):
         return ""
     x_ticks = x.ticks([a for points in shown for a, _ in points])

@@ -6,6 +6,9 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
+from itertools import starmap
+
+from rich.cells import cell_len
 
 from fourfold.pages import shell
 
@@ -22,12 +25,13 @@ class Table:
 
     def text(self) -> str:
         lines = [[self.title, *self.header], *([f"  {name}", *cells] for name, *cells in self.rows)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        aligns = [str.ljust if index < self.words else str.rjust for index in range(len(widths))]
-        shown = [
-            "  ".join(align(cell, width) for align, cell, width in zip(aligns, line, widths, strict=True)).rstrip()
-            for line in lines
-        ]
+        widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+
+        def padded(column: int, cell: str) -> str:
+            gap = " " * (widths[column] - cell_len(cell))  # a Chinese character or an emoji takes two places
+            return cell + gap if column < self.words else gap + cell
+
+        shown = ["  ".join(starmap(padded, enumerate(line))).rstrip() for line in lines]
         return "\n".join([*shown, *textwrap.wrap(self.note, _NOTE_WIDTH, initial_indent="  ", subsequent_indent="  ")])
 
     def html(self, picture: str = "") -> str:

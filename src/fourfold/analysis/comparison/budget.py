@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fourfold.analysis.comparison.contests import Contest
+from fourfold.analysis.comparison.contests import PASSAGE_CHARACTERS, Contest
 from fourfold.errors import InputError
 from fourfold.spec import Architecture, ModelSpec
 from fourfold.training.job import prepare
@@ -30,8 +30,8 @@ def held_out(records: list[Record], most: int) -> tuple[list[Record], list[Recor
     texts = list(dict.fromkeys(_text(record) for record in records))
     if len(texts) < _HELD_SHARE:
         raise InputError(
-            f"The data has {len(texts)} different rows or passages, too few to hold a tenth out. Give at least "
-            f"{_HELD_SHARE}, or other data as --validation."
+            f"The data has too few different rows to hold a tenth out: {len(texts)}, where running text counts as "
+            f"a row for each {PASSAGE_CHARACTERS:,} characters. Give at least {_HELD_SHARE}, or give --validation."
         )
     order = np.random.default_rng(0).permutation(len(texts))
     chosen = {texts[index] for index in order[: min(most, len(texts) // _HELD_SHARE)]}
@@ -51,7 +51,12 @@ def enough(records: list[Record], tokens: int) -> list[Record]:
 
 def schedule(contest: Contest, tokens: int | None, batch_size: int | None) -> tuple[int, int]:
     """The steps and their size. Left to choose, it does not go round a small file for long."""
-    each = contest.tokens / contest.examples
+    each = contest.tokens_each
+    if batch_size and batch_size * each > (most := tokens or contest.usual_tokens):
+        raise InputError(
+            f"One step of {batch_size:,} examples is more than the {most:,} tokens of a whole run. Lower --batch-size, "
+            "or raise --tokens."
+        )
     batch_size = batch_size or min(max(4, round(_STEP_TOKENS / each)), 64, contest.examples)
     if tokens is None:
         tokens = min(contest.usual_tokens, max(_MOST_EPOCHS * contest.tokens, round(_FEWEST_STEPS * batch_size * each)))

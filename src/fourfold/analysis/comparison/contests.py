@@ -25,7 +25,7 @@ from fourfold.training.records import Record, Table
 Marks = NDArray[np.float64]  # one for each held-out row
 
 _LONGEST = 512  # tokens in an example, unless max_length says otherwise
-_PASSAGE_CHARACTERS = 4000
+PASSAGE_CHARACTERS = 4000
 _TIMED_TOKENS = 4096  # read in one round of timing
 _TIMED_REPLIES = 16
 
@@ -50,6 +50,11 @@ class Contest(ABC):
         self.context = self.prompt = 0  # the most tokens in an example; how many a timed request has
         self.reply = 0  # how many tokens a timed request writes
         self._survey()
+
+    @property
+    def tokens_each(self) -> float:
+        """In a training example, on average."""
+        return self.tokens / self.examples
 
     @classmethod
     def entrants(cls) -> list[Architecture]:
@@ -184,7 +189,7 @@ class LanguageModel(Contest):
         return [
             replace(record, input=passage)
             for record in super().checked(replace(table, records=written))
-            for passage in split(record.input, lambda texts: list(map(len, texts)), _PASSAGE_CHARACTERS)
+            for passage in split(record.input, lambda texts: list(map(len, texts)), PASSAGE_CHARACTERS)
             if passage.strip()
         ]
 

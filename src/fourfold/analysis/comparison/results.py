@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import asdict, dataclass
+from typing import Any
 
-from fourfold.pages import shell
+from fourfold.pages.saving import Page
 from fourfold.spec import Architecture
 
 
@@ -69,7 +68,7 @@ class Conditions:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Page):
     task: str
     metric: str
     higher_is_better: bool
@@ -81,19 +80,15 @@ class Comparison:
     recommendation: Recommendation
     conditions: Conditions
 
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
     def __str__(self) -> str:
         from fourfold.analysis.comparison.report import text
 
         return text(self)
 
     def html(self) -> str:
-        """One page, with plots, that works offline."""
         from fourfold.analysis.comparison.report import page
 
         return page(self)
-
-    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
-        return shell.write(path, self.html(), overwrite)
-
-    def _repr_html_(self) -> str:
-        return shell.framed(self.html(), 900)

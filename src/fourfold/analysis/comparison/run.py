@@ -23,7 +23,7 @@ from fourfold.analysis.comparison.verdict import figure, gap, recommend, spread
 from fourfold.analysis.cost import inspect
 from fourfold.api import Model, load
 from fourfold.errors import InputError, TaskError
-from fourfold.pages import shell
+from fourfold.pages import saving
 from fourfold.spec import Architecture
 from fourfold.storage import log
 from fourfold.tasks import arguments
@@ -37,6 +37,7 @@ _LEARNING = ("width", "layers", "learning_rate", "dropout", "device", "threads",
 _OPTIONS = (*_READING, *_LEARNING, "labels", "max_length", "vocabulary", "batch_size", "seed")
 _DEFAULTS = {"width": 128, "layers": 4, "dropout": 0.0}
 _ROUNDS = 9
+_MOST_SEEDS, _MOST_TOKENS = 1000, 10**12
 
 
 @dataclass
@@ -68,58 +69,39 @@ def compare(
         architectures: By default, all that can do the task.
         seeds: How many runs each gets.
         tokens: How much text each run reads. By default all the runs take a few minutes on two cores.
-        output: A file for the page of plots.
+        output: A file for the page of plots. If writing it fails, the comparison is the error's `result`.
         keep: A folder for the trained models. The same call then resumes where it stopped.
         on_step: Called after each step, with the `Progress` of all the runs together.
         options: These of `train`: width (128), layers (4), vocabulary, max_length, batch_size, learning_rate, dropout
             (0), seed (the first), device, threads, overwrite, labels, and those that say how a file is read.
     """
     kind = CONTESTS[arguments.choice("task", task, tuple(CONTESTS))]
-    names, settings = _entrants(task, architectures), _checked(kind, options)
-    numbers = range(settings.seed, settings.seed + arguments.count("seeds", seeds))
-    tokens = None if tokens is None else arguments.count("tokens", tokens)
+    names, settings = _architectures(task, architectures), _checked(kind, options)
+    numbers = range(settings.seed, settings.seed + arguments.count("seeds", seeds, _MOST_SEEDS))
+    tokens = None if tokens is None else arguments.count("tokens", tokens, _MOST_TOKENS)
     if output is not None:
         files = (file for each in (data, validation) for file in (each if isinstance(each, list | tuple) else [each]))
-        shell.destination(output, settings.overwrite, files)
+        saving.destination(output, settings.overwrite, files, saving.HTML)
     if keep is not None and (not isinstance(keep, str | os.PathLike) or not os.fspath(keep)):
         raise InputError(f"keep must be a folder's name, not {arguments.describe(keep)}.")
     with tempfile.TemporaryDirectory(prefix="fourfold-") as temporary:
         workspace = Path(temporary)
         contest = _contest(kind, data, validation, tokens or kind.usual_tokens, settings, workspace)
         steps, batch_size = budget.schedule(contest, tokens, settings.batch_size)
-        shared = {name: getattr(settings, name) for name in _LEARNING}
-        shared |= {"tokenizer": contest.lender.folder, "steps": steps, "batch_size": batch_size}
-        lessons = {name: contest.lesson(name) | shared | {"architecture": name} for name in names}
-        with _fewer_notices(), joined(settings.device, settings.threads):
-            widths = budget.equal_sizes(lessons, workspace)
-        entrants = {name: _Entrant(lessons[name] | {"feed_forward": widths[name]}) for name in names}
-        read = round(steps * batch_size * contest.tokens / contest.examples)
+        entrants = _equal_entrants(contest, names, steps, batch_size, workspace)
+        read = round(steps * batch_size * contest.tokens_each)
         log.info("Training %s models, each on %s tokens.", len(names) * len(numbers), f"{read:,}")
         _train(contest, entrants, numbers, Path(keep or workspace), on_step)
         models = {name: _loaded(entrant.runs[0], settings) for name, entrant in entrants.items()}
-        first = models[names[0]]
-        conditions = Conditions(
-            seeds=tuple(numbers),
-            width=shared["width"],
-            layers=shared["layers"],
-            vocabulary=contest.lender.spec.vocabulary,
-            steps=steps,
-            batch_size=batch_size,
-            tokens=read,
-            training_rows=len(contest.kept),
-            held_out_rows=len(contest.held),
-            prompt_tokens=contest.prompt,
-            reply_tokens=contest.reply,
-            device=first.device,
-            threads=first.threads,
-        )
+        conditions = _conditions(contest, numbers, steps, batch_size, models[names[0]])
         comparison = _judged(task, contest, entrants, models, conditions)
     if output is not None:
-        comparison.save(output, settings.overwrite)
+        with saving.keeping(comparison):
+            comparison.save(output, settings.overwrite)
     return comparison
 
 
-def _entrants(task: str, asked: Iterable[str] | None) -> list[Architecture]:
+def _architectures(task: str, asked: Iterable[str] | None) -> list[Architecture]:
     kind = CONTESTS[task]
     if asked is None:
         return kind.entrants()
@@ -133,9 +115,10 @@ def _entrants(task: str, asked: Iterable[str] | None) -> list[Architecture]:
 
 
 def _checked(kind: type[Contest], options: dict[str, Any]) -> Options:
+    known = ("validation", "architectures", "seeds", "tokens", "output", "keep", *_OPTIONS)
     for name in options.keys() - _OPTIONS:
-        close = difflib.get_close_matches(name, (*_OPTIONS, "architectures", "seeds", "tokens"), 1)
-        fix = f"Did you mean {close[0]}?" if close else "See its docstring for those that are."
+        close = difflib.get_close_matches(name, known, 1)
+        fix = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(known)}."
         raise InputError(f"{name} is not an option of compare. {fix}")
     given = {name: value for name, value in options.items() if value is not None}
     return checked(_DEFAULTS | given | {"objective": kind.reads_as, "architecture": "decoder"})
@@ -164,6 +147,18 @@ def _contest(
     return kind(table, kept, held, lender, settings)
 
 
+def _equal_entrants(
+    contest: Contest, names: list[Architecture], steps: int, batch_size: int, workspace: Path
+) -> dict[Architecture, _Entrant]:
+    settings = contest.options
+    shared = {name: getattr(settings, name) for name in _LEARNING}
+    shared |= {"tokenizer": contest.lender.folder, "steps": steps, "batch_size": batch_size}
+    lessons = {name: contest.lesson(name) | shared | {"architecture": name} for name in names}
+    with _fewer_notices(), joined(settings.device, settings.threads):
+        widths = budget.equal_sizes(lessons, workspace)
+    return {name: _Entrant(lessons[name] | {"feed_forward": widths[name]}) for name in names}
+
+
 def _train(
     contest: Contest,
     entrants: Mapping[Architecture, _Entrant],
@@ -172,7 +167,7 @@ def _train(
     on_step: Callable[[Progress], object] | None,
 ) -> None:
     runs = [(seed, name, entrant) for seed in seeds for name, entrant in entrants.items()]
-    step_tokens = contest.tokens / contest.examples * runs[0][2].lesson["batch_size"]
+    step_tokens = contest.tokens_each * runs[0][2].lesson["batch_size"]
     for index, (seed, name, entrant) in enumerate(runs):
 
         def report(now: Progress, index: int = index) -> None:
@@ -210,7 +205,7 @@ def _loaded(run: Trained, settings: Options) -> Model:
     return load(run.folder, device=settings.device, threads=settings.threads, prefix_cache=False)
 
 
-def speeds(contest: Contest, models: Mapping[Architecture, Model]) -> dict[Architecture, Spread]:
+def _speeds(contest: Contest, models: Mapping[Architecture, Model]) -> dict[Architecture, Spread]:
     """In turns, so that whatever else the machine is doing slows all alike. The first round warms up."""
     workloads = {name: contest.workload(model) for name, model in models.items()}
     rates: dict[Architecture, list[float]] = {name: [] for name in models}
@@ -222,6 +217,25 @@ def speeds(contest: Contest, models: Mapping[Architecture, Model]) -> dict[Archi
     return {name: spread(found[1:]) for name, found in rates.items()}
 
 
+def _conditions(contest: Contest, seeds: range, steps: int, batch_size: int, model: Model) -> Conditions:
+    assert contest.options.width and contest.options.layers
+    return Conditions(
+        seeds=tuple(seeds),
+        width=contest.options.width,
+        layers=contest.options.layers,
+        vocabulary=contest.lender.spec.vocabulary,
+        steps=steps,
+        batch_size=batch_size,
+        tokens=round(steps * batch_size * contest.tokens_each),
+        training_rows=len(contest.kept),
+        held_out_rows=len(contest.held),
+        prompt_tokens=contest.prompt,
+        reply_tokens=contest.reply,
+        device=model.device,
+        threads=model.threads,
+    )
+
+
 def _judged(
     task: str,
     contest: Contest,
@@ -231,7 +245,7 @@ def _judged(
 ) -> Comparison:
     sign, shares = 1 if contest.higher_is_better else -1, contest.weights / contest.weights.sum()
     merits = {name: sign * np.array(entrant.marks) for name, entrant in entrants.items()}
-    best, timed = max(merits.values(), key=lambda marks: marks.mean(0) @ shares), speeds(contest, models)
+    best, timed = max(merits.values(), key=lambda marks: marks.mean(0) @ shares), _speeds(contest, models)
     results = []
     for name, entrant in entrants.items():
         spec, runs = models[name].checkpoint.spec, entrant.runs

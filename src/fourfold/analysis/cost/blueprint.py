@@ -14,7 +14,7 @@ from fourfold import spec as specs
 from fourfold import storage
 from fourfold.backends import plan
 from fourfold.backends.plan import Plan
-from fourfold.errors import CheckpointError
+from fourfold.errors import CheckpointError, Error
 from fourfold.families import files, hub
 from fourfold.families.checkpoint import Checkpoint, read_settings
 from fourfold.spec import ModelSpec, Precision
@@ -55,8 +55,11 @@ class Config:
 
 def read_config(source: str | os.PathLike[str]) -> Config:
     """From a hub name, a folder or a config file. No weights are downloaded or read."""
-    if isinstance(source, str | os.PathLike) and os.path.isfile(os.path.expanduser(source)):
-        return _read_file(Path(source).expanduser())
+    path = Path(os.path.expanduser(source))
+    if os.path.isfile(path):
+        return _read_file(path)
+    if path.suffix == ".json" and not os.path.isdir(path):
+        raise CheckpointError(f"There is no file {source}. Give a model's config.json, its folder or its hub name.")
     found = read_settings(hub.locate(source if isinstance(source, str) else Path(source), hub.settings_only))
     spec = specs.from_json(found["spec"])
     limit = min(found["stated_limit"] or found["trained_length"], spec.context)
@@ -69,12 +72,14 @@ def _read_file(path: Path) -> Config:
     if path.suffix != ".json":
         raise CheckpointError(f"{path} is not a config. Give a model's config.json, its folder or its hub name.")
     files.read_json(path)
-    with tempfile.TemporaryDirectory(prefix="fourfold-") as folder:
-        copy = shutil.copyfile(path, Path(folder) / "config.json")
-        try:
+    try:
+        with tempfile.TemporaryDirectory(prefix="fourfold-") as folder:
+            copy = shutil.copyfile(path, Path(folder) / "config.json")
             return read_config(folder)
-        except CheckpointError as error:
-            raise CheckpointError(error.reason.replace(str(copy), str(path)).replace(folder, str(path))) from error
+    except CheckpointError as error:
+        raise CheckpointError(error.reason.replace(str(copy), str(path)).replace(folder, str(path))) from error
+    except OSError as error:
+        raise Error(f"Cannot copy {path} to a temporary folder: {error.strerror}. Free some space.") from error
 
 
 def blueprint(config: Config) -> Blueprint:

@@ -67,7 +67,8 @@ def inspect(  # type: ignore[misc]
     """
     single = isinstance(models, str | bytes | os.PathLike | ModelSpec) or not isinstance(models, Iterable)
     sources: list[Any] = [models] if single else list(models)  # type: ignore[arg-type]
-    context, batch = None if context is None else _bounded("context", context), _bounded("batch", batch)
+    context = None if context is None else arguments.count("context", context, MOST)
+    batch = arguments.count("batch", batch, MOST)
     asked, mode = choose_settings(precision, "cpu", 1, "native", kv), arguments.choice("replay", replay, get_args(Mode))
     available = machine.memory() if memory is None else arguments.size("memory", memory)
     configs = [_config(source) for source in sources]
@@ -80,12 +81,6 @@ def inspect(  # type: ignore[misc]
         meter = Meter(config, asked.settings(name, config.precision, config.in_place))
         found.append(_inspection(name, config, meter, tokens, batch, mode, available))
     return found[0] if single else found
-
-
-def _bounded(name: str, value: object) -> int:
-    if (number := arguments.count(name, value)) > MOST:
-        raise InputError(f"{name} can be at most {MOST}, not {number}.")
-    return number
 
 
 def _config(source: Source) -> Config:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from fourfold.pages.saving import Page
 from fourfold.spec import Architecture
 
 
@@ -89,7 +90,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Inspection:
+class Inspection(Page):
     model: str
     family: str
     architecture: Architecture
@@ -116,12 +117,6 @@ class Inspection:
         return text([self])
 
     def html(self) -> str:
-        """A page that needs nothing else."""
         from fourfold.analysis.cost.views import page
 
         return page([self])
-
-    def _repr_html_(self) -> str:
-        from fourfold.pages.shell import framed
-
-        return framed(self.html(), 760)

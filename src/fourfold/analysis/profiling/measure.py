@@ -22,7 +22,7 @@ from fourfold.analysis.profiling import runs
 from fourfold.analysis.profiling.conditions import built_in_prompts, conditions
 from fourfold.analysis.profiling.phases import phase
 from fourfold.analysis.profiling.recorder import recording
-from fourfold.analysis.profiling.report import Latency, Prefix, Profile, Replay, Speculation
+from fourfold.analysis.profiling.report import Latency, Phase, Prefix, Profile, Replay, Speculation
 from fourfold.analysis.profiling.runs import Prompts, Run
 from fourfold.analysis.profiling.trace import trace as trace_of
 from fourfold.api import Folder, Model, TokenIds, load
@@ -30,12 +30,12 @@ from fourfold.engine import Input, reductions
 from fourfold.engine.draft_model import DraftModel
 from fourfold.engine.inputs import blaming, checked_tokens, vocabulary
 from fourfold.errors import InputError
-from fourfold.pages import shell
+from fourfold.pages import saving
 from fourfold.tasks import arguments
 from fourfold.tasks.generate import encode_prompts
 
 PROMPT_TOKENS, MAX_TOKENS, BATCHES = 512, 32, 5
-MOST_BATCH = 4096
+MOST_BATCH, MOST_REPEATS = 4096, 10_000
 
 log = logging.getLogger("fourfold")
 
@@ -61,63 +61,28 @@ def profile(
         batch: How many prompts are submitted together.
         repeats: How many times all the prompts are run. By default, enough for five batches.
         trace: A file for a Perfetto trace of the last batch. One that exists is replaced only with `overwrite`.
+            If writing it fails, the report is the error's `result`.
     """
-    counts = {"prompt_tokens": prompt_tokens, "max_tokens": max_tokens, "repeats": repeats}
-    length, new, repeats = (None if value is None else arguments.count(name, value) for name, value in counts.items())
-    if (batch := arguments.count("batch", batch)) > MOST_BATCH:
-        raise InputError(f"batch can be at most {MOST_BATCH}, not {batch}.")
+    length = None if prompt_tokens is None else arguments.count("prompt_tokens", prompt_tokens)
+    new = None if max_tokens is None else arguments.count("max_tokens", max_tokens)
+    repeats = None if repeats is None else arguments.count("repeats", repeats, MOST_REPEATS)
+    batch = arguments.count("batch", batch, MOST_BATCH)
     texts = None if prompts is None else arguments.strings_or_ids(prompts)[0]
     if texts is not None and (length or not texts):
         raise InputError("Give one or more prompts, or else prompt_tokens for the built-in text.")
     if trace is not None:
-        shell.destination(trace, arguments.flag("overwrite", overwrite))
+        saving.destination(trace, arguments.flag("overwrite", overwrite))
     if isinstance(model, Model) and load_arguments:
         raise InputError(f"This model is already loaded. Give {', '.join(load_arguments)} to `load` instead.")
     loaded = model if isinstance(model, Model) else load(model, **load_arguments)
     ids, new = _workload(loaded, texts, length, new, batch)
     batches = [ids[first : first + batch] for first in range(0, len(ids), batch)]
-    repeats = repeats or math.ceil(BATCHES / len(batches))
+    batches *= repeats or math.ceil(BATCHES / len(batches))
 
-    checkpoint, engine = loaded.checkpoint, loaded.engine
-    meter = Meter(Config.of(checkpoint), loaded.settings)
-    log.info("Measuring.")
-    with recording(engine.backend, loaded.device) as steps:
-
-        def twice(prompts: Prompts, new: int) -> list[Run]:
-            if not new:
-                return [runs.forward(loaded, prompts, steps)]
-            salt = os.urandom(16).hex()
-            cold = runs.generate(loaded, "cold", prompts, runs.greedy(loaded, 1, salt), steps)
-            return [cold, runs.generate(loaded, "again", prompts, runs.greedy(loaded, new, salt), steps)]
-
-        twice(max(batches, key=lambda each: sum(map(len, each))), min(new, 4))  # compiles, and touches the weights
-        before = engine.usage()
-        done = [twice(each, new) for _ in range(repeats) for each in batches]
-        after = engine.usage()
-
-    cold, again = [each[0] for each in done], [run for each in done for run in each[1:]]
-    requests = repeats * len(ids)
-    outside = "engine and draft model" if isinstance(engine.scheduler.guesser, DraftModel) else "engine"
-    read = sum(run.prompt_tokens - run.cached_tokens for run in cold)
-    phases = {"prefill": phase([turn for run in cold for turn in run.turns], read, meter, outside)}
-    latency = {"first_token_cold" if new else "result": _latency([wait for run in cold for wait in run.waits])}
-    prefix = replay = speculation = None
-    if new and engine.cache.reuse:
-        prefix = Prefix(
-            cold_cached_tokens=sum(run.cached_tokens for run in cold) / requests,
-            warm_cached_tokens=sum(run.cached_tokens for run in again) / requests,
-            warm_replayed_tokens=sum(run.replayed_tokens for run in again) / requests,
-        )
-        latency["first_token_warm"] = _latency([wait for run in again for wait in run.waits])
-    if decoding := [pair for run in again for pair in run.decoding()]:
-        written = sum(sum(gains) for _, gains in decoding)
-        phases["decode"] = phase([turn for turn, _ in decoding], written, meter, outside)
-        latency["output_token"] = _latency([gap for run in again for gap in _gaps(run)])
-    if new and checkpoint.spec.reach.levels:
-        replay = _replay(loaded, cold, requests, batches[0][0], new)
-    if engine.scheduler.guesser:
-        drafted, accepted = after.drafted_tokens - before.drafted_tokens, after.accepted_tokens - before.accepted_tokens
-        speculation = Speculation(drafted, accepted, accepted / drafted if drafted else None)
+    meter = Meter(Config.of(loaded.checkpoint), loaded.settings)
+    log.info("Measuring %s.", "one batch" if len(batches) == 1 else f"{len(batches):,} batches")
+    cold, again, speculation = _measured(loaded, batches, new)
+    prefix = _prefix(cold, again) if new and loaded.engine.cache.reuse else None
     at = conditions(
         loaded,
         ids,
@@ -128,9 +93,13 @@ def profile(
         concurrency=max(len(ran.batch.spans) for run in (*cold, *again) for turn in run.turns for ran in turn.steps),
         cache_state="cold, then warm" if prefix else "cold",
     )
+    phases = _phases(loaded, cold, again, meter)
+    replay = _replay(loaded, cold, ids[0], new) if new and loaded.checkpoint.spec.reach.levels else None
+    report = Profile(at, phases, _latencies(cold, again, warm=prefix is not None), prefix, replay, speculation)
     if trace is not None:
-        shell.write(trace, trace_of(done[-1], at), overwrite)
-    return Profile(at, phases, latency, prefix, replay, speculation)
+        with saving.keeping(report):
+            saving.write(trace, trace_of([cold[-1], *again[-1:]], at), overwrite)
+    return report
 
 
 def _workload(
@@ -165,6 +134,60 @@ def _workload(
     return ids, new
 
 
+def _measured(model: Model, batches: Sequence[Prompts], new: int) -> tuple[list[Run], list[Run], Speculation | None]:
+    """Each batch's cold run and, if the model writes, its second one."""
+    engine, cold, again = model.engine, list[Run](), list[Run]()
+    with recording(engine.backend, model.device) as steps:
+
+        def twice(prompts: Prompts, new: int) -> list[Run]:
+            if not new:
+                return [runs.forward(model, prompts, steps)]
+            salt = os.urandom(16).hex()
+            first = runs.generate(model, "cold", prompts, runs.greedy(model, 1, salt), steps)
+            return [first, runs.generate(model, "again", prompts, runs.greedy(model, new, salt), steps)]
+
+        twice(max(batches, key=lambda each: sum(map(len, each))), min(new, 4))  # compiles, and touches the weights
+        before = engine.usage()
+        for first, *second in (twice(each, new) for each in batches):
+            cold.append(first)
+            again += second
+        after = engine.usage()
+    drafted, accepted = after.drafted_tokens - before.drafted_tokens, after.accepted_tokens - before.accepted_tokens
+    speculation = Speculation(drafted, accepted, accepted / drafted if drafted else None)
+    return cold, again, speculation if engine.scheduler.guesser else None
+
+
+def _requests(done: list[Run]) -> int:
+    return sum(len(run.firsts) for run in done)
+
+
+def _phases(model: Model, cold: list[Run], again: list[Run], meter: Meter) -> dict[str, Phase]:
+    outside = "engine and draft model" if isinstance(model.engine.scheduler.guesser, DraftModel) else "engine"
+    read = sum(run.prompt_tokens - run.cached_tokens for run in cold)
+    phases = {"prefill": phase([turn for run in cold for turn in run.turns], read, meter, outside)}
+    if decoding := [pair for run in again for pair in run.decoding()]:
+        written = sum(sum(gains) for _, gains in decoding)
+        phases["decode"] = phase([turn for turn, _ in decoding], written, meter, outside)
+    return phases
+
+
+def _prefix(cold: list[Run], again: list[Run]) -> Prefix:
+    return Prefix(
+        cold_cached_tokens=sum(run.cached_tokens for run in cold) / _requests(cold),
+        warm_cached_tokens=sum(run.cached_tokens for run in again) / _requests(again),
+        warm_replayed_tokens=sum(run.replayed_tokens for run in again) / _requests(again),
+    )
+
+
+def _latencies(cold: list[Run], again: list[Run], warm: bool) -> dict[str, Latency]:
+    samples = {
+        "first_token_cold" if again else "result": [wait for run in cold for wait in run.waits],
+        "first_token_warm": [wait for run in again for wait in run.waits] if warm else [],
+        "output_token": [gap for run in again for gap in _gaps(run)],
+    }
+    return {name: _latency(found) for name, found in samples.items() if found}
+
+
 def _latency(samples: Sequence[float]) -> Latency:
     p50, p95, p99 = np.percentile(samples, (50, 95, 99), method="inverted_cdf").tolist()
     return Latency(p50, p95, p99, len(samples))
@@ -182,7 +205,7 @@ def _gaps(run: Run) -> list[float]:
     return gaps
 
 
-def _replay(model: Model, cold: list[Run], requests: int, prompt: Sequence[int], new: int) -> Replay:
+def _replay(model: Model, cold: list[Run], prompt: Sequence[int], new: int) -> Replay:
     """How much the decoder ran; and one prompt's tokens, cold and warm, beside a pass that reads every position."""
     batches = [ran.batch for run in cold for turn in run.turns for ran in turn.steps]
     levels = [sum(sum(batch.lengths(level)) for batch in batches) for level in model.checkpoint.spec.reach.levels]
@@ -201,4 +224,4 @@ def _replay(model: Model, cold: list[Run], requests: int, prompt: Sequence[int],
         for (best, logprob), ours in zip(full[len(prompt) - 1 :], written.logprobs or (), strict=True):
             same += int(best) == ours.top[0].token_id
             differences.append(abs(float(np.float32(logprob)) - ours.logprob))
-    return Replay(levels[0] / requests, fmean(levels) / everything, len(differences), same, max(differences))
+    return Replay(levels[0] / _requests(cold), fmean(levels) / everything, len(differences), same, max(differences))

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import MISSING, asdict, dataclass, is_dataclass
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Any, get_args, get_origin, get_type_hints
 
 from fourfold.errors import InputError
-from fourfold.pages import shell
+from fourfold.pages.saving import File, Page, is_page, write
 
 if TYPE_CHECKING:
     from fourfold.analysis.profiling.comparison import Comparison
@@ -120,7 +119,7 @@ class Speculation:
 
 
 @dataclass(frozen=True)
-class Profile:
+class Profile(Page):
     conditions: Conditions
     phases: dict[str, Phase]  # "prefill", and "decode" for a model that generates
     latency: dict[str, Latency]  # "first_token_cold", "first_token_warm" and "output_token"; or else "result"
@@ -131,13 +130,14 @@ class Profile:
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, "format_version": FORMAT_VERSION} | asdict(self)
 
-    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+    def save(self, path: File, overwrite: bool = False) -> Path:
         """As JSON, which `load` reads; or as a page, if the name ends in .html."""
-        is_page = shell.destination(path, overwrite).suffix.lower() in (".html", ".htm")
-        shell.write(path, self.html() if is_page else json.dumps(self.to_json(), indent=1) + "\n", overwrite)
+        if is_page(path):
+            return super().save(path, overwrite)
+        return write(path, json.dumps(self.to_json(), indent=1) + "\n", overwrite)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Profile:
+    def load(cls, path: File) -> Profile:
         fix = "Give a file that `fourfold profile --output NAME.json` wrote."
         try:
             with Path(path).expanduser().open("rb") as file:
@@ -157,7 +157,7 @@ class Profile:
         except ValueError as error:
             raise InputError(f"{path} is damaged: {error}. Profile the model again.") from error
 
-    def against(self, baseline: Profile | str | os.PathLike[str]) -> Comparison:
+    def against(self, baseline: Profile | File) -> Comparison:
         """How this differs from another report, or a saved one. Conditions that differ are logged as a warning."""
         from fourfold.analysis.profiling.comparison import compare
 
@@ -169,13 +169,9 @@ class Profile:
         return text(self)
 
     def html(self) -> str:
-        """A page that needs nothing else."""
         from fourfold.analysis.profiling.views import page
 
         return page(self)
-
-    def _repr_html_(self) -> str:
-        return shell.framed(self.html(), 760)
 
 
 def _typed(kind: Any, value: Any, name: str) -> Any:
@@ -184,8 +180,7 @@ def _typed(kind: Any, value: Any, name: str) -> Any:
     if origin is UnionType:
         return None if value is None and NoneType in inner else _typed(inner[0], value, name)
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
-        hints = get_type_hints(kind)
-        return kind(*(_typed(hints[each.name], value.get(each.name), each.name) for each in fields(kind)))
+        return kind(*(_typed(hint, value.get(key, MISSING), key) for key, hint in get_type_hints(kind).items()))
     if origin is dict and isinstance(value, dict):
         return {key: _typed(inner[1], item, f"{key:.40}") for key, item in value.items()}
     if origin is tuple and isinstance(value, list):
@@ -194,4 +189,4 @@ def _typed(kind: Any, value: Any, name: str) -> Any:
         return value
     if kind in (int, float) and type(value) in (int, kind) and 0 <= value <= sys.maxsize * 1e9:
         return value
-    raise ValueError(f"{name} is {'missing' if value is None else f'{value!r:.40}'}")
+    raise ValueError(f"{name} is {'missing' if value is MISSING else f'{value!r:.40}'}")

@@ -87,9 +87,14 @@ def _with_replay(layer: Layer, spec: ModelSpec, mode: replay.Mode, prompt: int) 
 def _numbers(spec: ModelSpec, layers: Any) -> frozenset[int]:
     depths = [len(stack.layers) for stack in spec.stacks.values()]
     every = range(max(depths) if spec.architecture == "encoder-decoder" else sum(depths))
-    asked = list(every if layers is None else layers if isinstance(layers, Iterable) else [layers])
-    if not asked or not all(is_integer(number) and number in every for number in asked):
-        raise InputError(f"layers must list numbers from 0 to {every[-1]}, not {arguments.describe(layers)}.")
+    listed = every if layers is None else layers if isinstance(layers, Iterable) else [layers]
+    asked = set()
+    for number in listed:
+        if not is_integer(number) or number not in every:
+            raise InputError(f"layers must list numbers from 0 to {every[-1]}, not {arguments.describe(number)}.")
+        asked.add(number)
+    if not asked:
+        raise InputError("layers is empty. Leave it out for all of them.")
     return frozenset(asked)
 
 

@@ -6,16 +6,16 @@ that are asked for.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fourfold.errors import InputError
+from fourfold.pages.saving import Page
+from fourfold.pages.shell import framed
 from fourfold.spec import FULL, Architecture, Visibility
 
 Weights = NDArray[np.float32]
@@ -41,12 +41,11 @@ class Source:
 
     def mask(self, queries: int) -> NDArray[np.bool_]:
         """[queries, columns]: what each may read."""
-        mask = np.zeros((queries, self.columns + 1), bool)
+        mask = np.zeros((queries, self.columns + 1), bool)  # the padding marks the spare last column
         for query, row in enumerate(mask):
             keys = self.visibility.keys(query, self.columns * self.ratio)
-            row[
-                slice(keys.start, max(0, keys.stop) // self.ratio) if self.selected is None else self.selected[query]
-            ] = True
+            visible = slice(keys.start, max(0, keys.stop) // self.ratio)
+            row[visible if self.selected is None else self.selected[query]] = True
         return mask[:, :-1]
 
 
@@ -77,10 +76,8 @@ class Layer:
     @property
     def mask(self) -> NDArray[np.bool_]:
         """[queries, keys]: the tokens that each may read."""
-        return (
-            self.by_token({name: each.mask(self.queries) for name, each in zip(self.names, self.sources, strict=True)})
-            > 0
-        )
+        masks = {name: source.mask(self.queries) for name, source in zip(self.names, self.sources, strict=True)}
+        return self.by_token(masks) > 0
 
     def parts(self, queries: range | None = None) -> dict[str, Weights]:
         """Each source's share of the softmax, [heads, queries, columns], for all the queries or some."""
@@ -135,7 +132,7 @@ class Tokens:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Attention:
+class Attention(Page):
     """From `Model.attention`. In a notebook it shows as an interactive page."""
 
     model: str
@@ -186,21 +183,14 @@ class Attention:
         return queries, self.sequence if layer.group == "cross" else queries
 
     def html(self) -> str:
-        """One interactive page that works offline."""
         from fourfold.tasks.attention.page import page
 
         return page(self)
 
-    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
-        from fourfold.pages import shell
-
-        return shell.write(shell.destination(path, overwrite), self.html(), overwrite)
-
     def _repr_html_(self) -> str:
-        from fourfold.pages import shell
         from fourfold.tasks.attention.page import page
 
-        return shell.framed(page(self, _NOTEBOOK_WEIGHTS), 900)
+        return framed(page(self, _NOTEBOOK_WEIGHTS))
 
     def __repr__(self) -> str:
         return f"<Attention of {self.model}: {len(self.layers)} softmaxes over {len(self.tokens):,} tokens>"

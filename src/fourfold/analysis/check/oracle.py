@@ -67,11 +67,6 @@ def settings(threads: int) -> Iterator[None]:
 
 
 def _open(name: str, checkpoint: Checkpoint, **arguments: Any) -> Any:
-    if checkpoint.family == "fourfold":
-        raise CheckpointError(
-            f"{checkpoint.source} is in fourfold's own format, which transformers cannot load, so there is nothing to "
-            "compare with. If it was converted, its conversion.json compares it with the original."
-        )
     try:
         return getattr(transformers, name).from_pretrained(
             checkpoint.folder, trust_remote_code=False, local_files_only=True, **arguments

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fourfold.analysis.check.report import LIMITS, GreedyReport, HeadReport, Report, Speed
 from fourfold.api import Folder, Model, load
 from fourfold.engine import Input
 from fourfold.engine.inputs import vocabulary
-from fourfold.errors import InputError
+from fourfold.errors import CheckpointError, InputError
 from fourfold.spec import HeadName
 from fourfold.tasks import arguments
 from fourfold.tasks.loading import open_source
@@ -23,7 +25,7 @@ from fourfold.tasks.reader import Reader, softmax
 from fourfold.tasks.windows import Frames, consecutive
 
 if TYPE_CHECKING:
-    from fourfold.analysis.oracle import Oracle
+    from fourfold.analysis.check.oracle import Oracle
 
 T = TypeVar("T")
 
@@ -39,66 +41,10 @@ SAMPLE = (
 WINDOW_TOKENS = 512  # a longer text is compared in pieces, since its logits may take gigabytes
 GREEDY_PROMPTS, GREEDY_TOKENS = 3, 16
 _TIMED_SECONDS = 0.3  # a run shorter than this is repeated
+_TIMED_RUNS = 5
+_ROWS_AT_ONCE = 32  # of logits in float64
 
 log = logging.getLogger("fourfold")
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The most disagreement that a precision explains. Each head is judged by the measure that suits its output."""
-
-    max_error: float  # a lone score; and at float32, every head
-    kl: float  # probabilities
-    cosine: float  # vectors
-
-
-LIMITS = {
-    "float32": Limits(max_error=1e-4, kl=1e-4, cosine=0.99999),
-    "bfloat16": Limits(max_error=0.05, kl=0.01, cosine=0.999),
-    "int8": Limits(max_error=0.1, kl=0.03, cosine=0.995),
-    "int4": Limits(max_error=0.4, kl=0.5, cosine=0.9),
-}
-
-
-@dataclass(frozen=True)
-class Speed:
-    """Tokens a second, one sequence at a time."""
-
-    fourfold: float
-    transformers: float
-
-
-@dataclass(frozen=True)
-class HeadReport:
-    head: str
-    max_error: float  # the largest difference, over the largest magnitude in transformers' output
-    cosine: float  # the mean over rows; for logits, once each row's mean is removed
-    kl: float | None  # the mean KL divergence from transformers' probabilities, in nats
-    top1: float | None  # the share of rows with the same best choice
-    speed: Speed
-    agrees: bool
-
-
-@dataclass(frozen=True)
-class GreedyReport:
-    same_tokens: int  # summed over prompts, each up to its first difference
-    tokens: int
-    speed: Speed
-    agrees: bool  # whether each first difference is a tie, as nearly as the logits' own error can tell
-
-
-@dataclass(frozen=True)
-class Report:
-    source: str
-    architecture: str
-    precision: str
-    device: str
-    threads: int
-    same_token_ids: bool | None  # None: the checkpoint has no tokenizer, and ran on random ids
-    heads: tuple[HeadReport, ...]
-    greedy: GreedyReport | None
-    limits: Limits
-    agrees: bool
 
 
 def check(model: Folder | Model, texts: str | Iterable[str] | None = None, **load_arguments: Any) -> Report:
@@ -107,29 +53,20 @@ def check(model: Folder | Model, texts: str | Iterable[str] | None = None, **loa
     `model` is a loaded model, or a source to load with `load_arguments`. `texts` replaces the built-in sample.
     """
     sample = list(SAMPLE) if texts is None else arguments.strings(texts)[0]
-    if not any(map(str.strip, sample)):
-        raise InputError("There is no text to compare on. Give some, or leave it out for the built-in sample.")
-    if "adapter" in load_arguments:
-        raise InputError("check compares the checkpoint alone. Merge the adapter into it first, or leave it out.")
-    if not isinstance(model, Model):
-        open_source("The model", model)  # refuses an adapter, which `load` would follow
-        model = load(model, **load_arguments)
-    elif load_arguments:
-        raise InputError(
-            f"This model is loaded already, so {', '.join(load_arguments)} cannot be set. Give its source."
-        )
+    model = _opened(model, load_arguments)
     checkpoint = model.checkpoint
     if texts is not None and checkpoint.tokenizer is None:
         raise InputError(f"{checkpoint.source} has no tokenizer. Leave the text out, to compare on random token ids.")
+    if not (sequences := _sequences(model, sample)):
+        raise InputError("There is no text to compare on. Give some, or leave it out for the built-in sample.")
 
-    log.info("Running %s in transformers too.", checkpoint.source)
-    from fourfold.analysis import oracle
+    log.info("Running %s in transformers too, on %s tokens.", checkpoint.source, f"{sum(map(len, sequences)):,}")
+    from fourfold.analysis.check import oracle
 
     heads, greedy, same_ids = [], None, None
     with oracle.settings(model.threads):
         if checkpoint.tokenizer:
             same_ids = checkpoint.tokenizer.encode_batch(sample) == oracle.tokenize(checkpoint, sample)
-        sequences = _sequences(model, sample)
         for head in checkpoint.spec.heads:
             theirs = oracle.Oracle(checkpoint, head, model.device)
             report, largest_error = _compare_head(model, theirs, head, sequences)
@@ -138,8 +75,24 @@ def check(model: Folder | Model, texts: str | Iterable[str] | None = None, **loa
                 greedy = _compare_greedy(model, theirs, sequences[:GREEDY_PROMPTS], largest_error)
             del theirs  # one of its models in memory at a time
     agrees = same_ids is not False and all(each.agrees for each in (*heads, greedy) if each)
-    where = (checkpoint.source, model.architecture, model.precision, model.device, model.threads)
+    where = (checkpoint.source, model.architecture, model.precision, model.settings.kv, model.device, model.threads)
     return Report(*where, same_ids, tuple(heads), greedy, LIMITS[model.precision], agrees)
+
+
+def _opened(model: Folder | Model, load_arguments: dict[str, Any]) -> Model:
+    """What cannot be compared is refused before its weights are prepared."""
+    if "adapter" in load_arguments:
+        raise InputError("check compares the checkpoint alone. Merge the adapter into it first, or leave it out.")
+    if isinstance(model, Model) and load_arguments:
+        raise InputError(f"This model is already loaded. Give {', '.join(load_arguments)} to `load` instead.")
+    # `open_source` refuses an adapter, which `load` would follow.
+    checkpoint = model.checkpoint if isinstance(model, Model) else open_source("The model", model)
+    if checkpoint.family == "fourfold":
+        raise CheckpointError(
+            f"{checkpoint.source} is in fourfold's own format, which transformers cannot load, so there is nothing to "
+            "compare with. If it was converted, its conversion.json compares it with the original."
+        )
+    return model if isinstance(model, Model) else load(model, **load_arguments)
 
 
 def _sequences(model: Model, texts: list[str]) -> list[list[int]]:
@@ -151,14 +104,14 @@ def _sequences(model: Model, texts: list[str]) -> list[list[int]]:
         random = np.random.default_rng(0)  # low ids are padding and the like, which transformers treats apart
         return [random.integers(min(4, count - 1), count, min(length, limit)).tolist() for length in (8, 24, 64)]
     frame = Frames(model.checkpoint).single
-    encoded = [ids for ids in tokenizer.encode_batch(texts, special_tokens=False) if ids]
+    encoded = filter(None, tokenizer.encode_batch([text for text in texts if text.strip()], special_tokens=False))
     return [frame.wrap(ids[w.start : w.stop]) for ids in encoded for w in consecutive(len(ids), limit - frame.size)]
 
 
-def _timed(run: Callable[[], T]) -> tuple[T, float]:
+def _timed(run: Callable[[], T], runs: int = _TIMED_RUNS) -> tuple[T, float]:
     """The result and the best time. The first run warms up, and counts only if it is too long to repeat."""
     times: list[float] = []
-    while len(times) < 5 and sum(times) < (_TIMED_SECONDS if len(times) > 1 else 10 * _TIMED_SECONDS):
+    while len(times) < runs and sum(times) < (_TIMED_SECONDS if len(times) > 1 else 10 * _TIMED_SECONDS):
         start = time.perf_counter()
         result = run()
         times.append(time.perf_counter() - start)
@@ -169,14 +122,20 @@ def _compare_head(model: Model, theirs: Oracle, head: HeadName, sequences: list[
     """The report, and the largest difference in the output's own units."""
     reader = Reader(model.engine, Frames(model.checkpoint), head, None, False)
     measures, seconds, error, scale = [], np.zeros(2), 0.0, 0.0
-    for ids in sequences:
+    for index, ids in enumerate(sequences):
+        runs = _TIMED_RUNS if index < len(SAMPLE) else 1  # by then both are warm, and a long text is its own repeat
         item: Input = reader.pooled(ids) if reader.head.pooling else reader.input(ids, range(len(ids)))
-        ours, our_time = _timed(lambda: model.engine.forward(head, [item])[0])  # noqa: B023
-        expected, their_time = _timed(lambda: theirs.forward(item))  # noqa: B023
+        (ours,), our_time = _timed(partial(model.engine.forward, head, [item]), runs)
+        expected, their_time = _timed(partial(theirs.forward, item), runs)
         seconds += our_time, their_time
         error = float(np.maximum(error, np.abs(ours - expected).max()))  # which, unlike max, keeps a NaN
         scale = max(scale, float(np.abs(expected).max()))
-        measures.append(_measure(head, *((ours.T, expected.T) if head == "spans" else (ours, expected))))
+        if head == "spans":  # its choice is among the positions
+            ours, expected = ours.T, expected.T
+        for first in range(0, len(ours), _ROWS_AT_ONCE):
+            measures.append(
+                _measure(head, ours[first : first + _ROWS_AT_ONCE], expected[first : first + _ROWS_AT_ONCE])
+            )
     cosine, kl, top1 = np.concatenate(measures, axis=1).mean(axis=1).tolist()
     limits, max_error = LIMITS[model.precision], error / (scale or 1)
     chooses = head != "embedding" and reader.width > 1
@@ -202,9 +161,14 @@ def _compare_greedy(model: Model, theirs: Oracle, prompts: Sequence[list[int]], 
     count = min(GREEDY_TOKENS, model.checkpoint.spec.context - max(map(len, prompts)))
     options: dict[str, Any] = {"temperature": 0, "beams": 1, "n": 1, "min_tokens": count, "max_tokens": count}
     same, tokens, seconds, agrees = 0, 0, np.zeros(2), True
+
+    def written(prompt: list[int]) -> list[int]:
+        """A repeat must not find its prompt in the prefix cache, since transformers has none."""
+        return model.generate(prompt, adapter=False, cache_salt=os.urandom(16).hex(), **options).token_ids
+
     for prompt in prompts:
-        ours, our_time = _timed(lambda: model.generate(prompt, adapter=False, **options).token_ids)  # noqa: B023
-        (expected, scores), their_time = _timed(lambda: theirs.greedy(prompt, count))  # noqa: B023
+        ours, our_time = _timed(partial(written, prompt))
+        (expected, scores), their_time = _timed(partial(theirs.greedy, prompt, count))
         seconds += our_time, their_time
         step = next((step for step, token in enumerate(expected) if ours[step : step + 1] != [token]), len(expected))
         same, tokens = same + step, tokens + len(expected)
