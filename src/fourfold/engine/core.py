@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from fourfold.backends import Backend
+from fourfold.backends.base import Reductions
 from fourfold.batch import PAGE_TOKENS, pages_for
 from fourfold.engine import reductions
 from fourfold.engine.beams import Beams
@@ -53,6 +54,7 @@ class Engine:
         self.program = guesser.program if guesser else "tokens"  # the one that generation runs
         self.driver = Driver(self.scheduler, backend)
         self._speller = Speller(checkpoint.tokenizer) if checkpoint.tokenizer else None
+        self.reductions: Reductions = getattr(backend, "reductions", None) or reductions
         self._compiler: GrammarCompiler | None = None
 
     def usage(self) -> Usage:
@@ -173,7 +175,7 @@ class Engine:
             brief.rules.max_length, options.beams, False, "Shorten the prompt, lower max_tokens or beams"
         )
         if options.beams > 1:
-            return [Beams(brief, getattr(self.backend, "reductions", reductions))]
+            return [Beams(brief, self.reductions)]
         seed = options.seed if options.seed is not None or not options.temperature else int.from_bytes(os.urandom(16))
         fit = (self.cache.pool.limit - shared) // each if each else options.n
         together = min(self.scheduler.max_width, fit, self.cache.most_sequences(brief.rules.max_length))
