@@ -109,6 +109,8 @@ def adding(name, tensor):
         ("llama", without("model.embed_tokens"), r"lacks.*model\.embed_tokens\.weight"),
         ("llama", adding("model.layers.0.self_attn.q_proj.bias", torch.ones(48)), r"no place for.*q_proj\.bias"),
         ("llama", adding("model.norm.weight", torch.ones(48, dtype=torch.int8)), r"model\.norm\.weight.*int8"),
+        ("llama", adding("model.norm.weight", torch.arange(-9.0, 39).sqrt()), r"model\.norm\.weight.*NaN"),
+        ("llama", adding("model.norm.weight", 1 / torch.arange(48).bfloat16()), r"model\.norm\.weight.*infinity"),
         ("llama", adding("norm.weight", torch.ones(48)), "twice"),
         ("bert", without("cls.predictions.transform.dense.w"), r"lacks.*transform\.dense\.weight"),
         ("gpt2", adding("transformer.h.0.mlp.c_fc.weight", torch.ones(192, 48)), r"c_fc.*\[192, 48\].*\[48, 192\]"),
@@ -143,6 +145,24 @@ def test_damaged_files(tiny, tmp_path, name, change, message):
     path = copied(tiny("llama"), tmp_path) / name
     path.write_bytes(change(path.read_bytes())) if change else path.unlink()
     assert_refused(path.parent, message)
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "modules.json", "chat_template.jinja"])
+def test_a_broken_link_is_not_taken_for_no_file(tiny, tmp_path, name):
+    (path := copied(tiny("llama"), tmp_path) / name).unlink(missing_ok=True)
+    path.symlink_to("../../blobs/gone")
+    assert_refused(path.parent, f"{name} is not a file, or links to one that is gone")
+
+
+def test_a_vocabulary_that_is_cut_short(tiny, tmp_path, caplog):
+    folder = copied(tiny("bert"), tmp_path)
+    tokens = list(json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"])
+    (folder / "tokenizer.json").unlink()
+    (folder / "vocab.txt").write_text("\n".join(tokens[:200]))
+    open_checkpoint(folder)
+    assert "vocab.txt has 200 tokens and its model 331" in caplog.text
+    (folder / "vocab.txt").write_text("\n".join(tokens[2:]))
+    assert_refused(folder, r"lacks \[UNK\]")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Downloads, against a stand-in for the hub's client that fills a cache as the real one does."""
 
+import errno
 import json
 import shutil
 
@@ -81,6 +82,23 @@ def test_an_adapter_on_the_hub_leads_to_its_base(fake, tmp_path):
     (fake.folder / "adapter_model.safetensors").touch()
     checkpoint, adapter = open_adapted("The source", "maker/model")
     assert (checkpoint.folder, adapter) == (base, "maker/model")
+
+
+@pytest.mark.parametrize("number", [errno.EROFS, errno.ENOSPC])
+def test_a_download_with_nowhere_to_go_does_not_blame_the_connection(fake, monkeypatch, number):
+    def fail(*args, **options):
+        raise OSError(number, "No")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
+    with pytest.raises(CheckpointError, match=r"Cannot download config\.json.*Set HF_HUB_CACHE"):
+        open_checkpoint("maker/model")
+
+
+@pytest.mark.parametrize("damaged", [b"", b"\xff\0"])
+def test_a_damaged_reference_is_fetched_again(fake, damaged):
+    first = open_checkpoint("maker/model")
+    (fake.repository / "refs" / "main").write_bytes(damaged)
+    assert open_checkpoint("maker/model").folder == first.folder
 
 
 def test_an_unknown_name(fake):

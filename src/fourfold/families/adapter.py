@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,10 +35,15 @@ class Adapter:
     """A LoRA adapter in PEFT's layout."""
 
     source: str
-    fingerprint: str
+    content: str  # follows its files and nothing else
     checkpoint: Checkpoint = field(compare=False, repr=False)
     config: dict[str, Any] = field(compare=False, repr=False)
     weight_digests: dict[Path, str] = field(compare=False, repr=False)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Follows the code that reads it too."""
+        return storage.digest(self.content, storage.code_digest("families"))
 
     def updates(self) -> dict[str, tuple[Tensor, Tensor]]:
         """By the name of our Linear, float32 (down [rank, inputs], up [outputs, rank]) with the scaling in `up`.
@@ -46,11 +52,11 @@ class Adapter:
         """
         import torch
 
-        from fourfold.families.registry import family_of, fitted
+        from fourfold.families.registry import family_of
         from fourfold.families.weights import listed, projections
 
         spec = self.checkpoint.spec
-        family = fitted(family_of(self.checkpoint.family), spec)
+        family = family_of(self.checkpoint.family).fitted(spec)
         factors = self._factors()
         unused = {family.plain(module): module for module in factors}
         updates = {}
@@ -84,6 +90,7 @@ class Adapter:
             for name, tensor in files.read_tensors(path).items():
                 if not (match := _FACTOR.fullmatch(name)):
                     raise self._refusal(f"it holds {name}, which is not a low-rank factor of a projection")
+                files.refuse_not_finite(f"{name} in {path}", tensor)
                 factors.setdefault(match[1], {})[match[2]] = tensor
         return factors
 
@@ -145,12 +152,11 @@ def open_adapter(source: str | Path, checkpoint: Checkpoint) -> Adapter:
     if checkpoint.in_place:
         raise CheckpointError(f"A {checkpoint.family} model takes no LoRA adapter. Leave it out.")
     folder = hub.locate(source)
-    if not (folder / "adapter_config.json").is_file():
+    if not files.has(folder, "adapter_config.json"):
         raise CheckpointError(f"{source} has no adapter_config.json. Give a folder that PEFT's save_pretrained wrote.")
     config = files.read_json(folder / "adapter_config.json")
     weights = digests(files.weight_files(folder, files.ADAPTER_WEIGHTS))
-    fingerprint = storage.digest(config, *weights.values(), storage.code_digest("families"))
-    adapter = Adapter(str(source), fingerprint, checkpoint, config, weights)
+    adapter = Adapter(str(source), storage.digest(config, *weights.values()), checkpoint, config, weights)
     # The check needs PyTorch. An empty entry records that this pair has passed it.
-    storage.cached("adapters", storage.digest(fingerprint, checkpoint.fingerprint), lambda _: adapter._check())
+    storage.cached("adapters", storage.digest(adapter.fingerprint, checkpoint.fingerprint), lambda _: adapter._check())
     return adapter

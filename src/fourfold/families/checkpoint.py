@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from fourfold.families.mapped import MappedWeights
-    from fourfold.families.weights import Shapes
+    from fourfold.families.weights import Join, Shapes
 
 _MOST_READ = 2**34  # weights of more bytes than this are not read through just to name them
 
@@ -45,6 +45,7 @@ class Checkpoint:
     weight_digests: dict[Path, str] = field(default_factory=dict, repr=False)
     in_place: bool = False  # whether its weights are used where they lie, in the formats that they are stored in
     image_token: int | None = None  # stands for an image, in a model whose vision is left out
+    content: str = ""  # follows all of its files and nothing else, so that a later release can tell it is the same
 
     @cached_property
     def mapped(self) -> MappedWeights | None:
@@ -59,9 +60,9 @@ class Checkpoint:
         assert layout
         return MappedWeights(list(self.weight_digests), partial(layout, self.spec))
 
-    def weights(self, shapes: Shapes) -> dict[str, Tensor]:
+    def weights(self, shapes: Shapes, join: Join | None = None) -> dict[str, Tensor]:
         """Every weight by its name in our model. One that is missing, misshapen or left over is an error."""
-        from fourfold.families.registry import family_of, fitted
+        from fourfold.families.registry import family_of
         from fourfold.families.weights import Stored
 
         check_unchanged(self.weight_digests)
@@ -71,8 +72,8 @@ class Checkpoint:
             family = family_of(self.family)
             return take(self.mapped, shapes, family.is_leftover) | family.derived(self)
         modules = sentence.modules(self.folder)
-        stored = Stored(fitted(family_of(self.family), self.spec), modules[0][1], sentence.dense_folders(modules))
-        return stored.take(self.spec, shapes)
+        stored = Stored(family_of(self.family).fitted(self.spec), modules[0][1], sentence.dense_folders(modules))
+        return stored.take(self.spec, shapes, join)
 
 
 def digests(paths: Iterable[Path]) -> dict[Path, str]:
@@ -83,7 +84,7 @@ def digests(paths: Iterable[Path]) -> dict[Path, str]:
             return {path: storage.file_digest(path) for path in stats}
         return {path: storage.digest(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats.items()}
     except OSError as error:
-        raise CheckpointError(f"Cannot read {error.filename}: {error.strerror}. Restore it and load again.") from error
+        raise files.unreadable(error.filename, error) from error
 
 
 def check_unchanged(known: dict[Path, str]) -> None:
@@ -99,7 +100,7 @@ def open_checkpoint(source: str | Path) -> Checkpoint:
     files.refuse_adapter(folder)
     modules = sentence.modules(folder)
     model_folder = modules[0][1]
-    if not files.present(model_folder, ("config.json",)) or not files.present(model_folder, files.WEIGHTS):
+    if not files.has(model_folder, "config.json") or not files.present(model_folder, files.WEIGHTS):
         from fourfold.families.description import read_config
 
         read_config(model_folder)  # an unknown family is more use to hear about than absent weights
@@ -107,6 +108,7 @@ def open_checkpoint(source: str | Path) -> Checkpoint:
     settings = _settings(folder, modules)
 
     def describe(file: BinaryIO) -> None:
+        storage.log.info("Reading the config and tokenizer of %s. Later runs reuse the result.", source)
         from fourfold.families.description import describe
 
         file.write(json.dumps(describe(folder, modules)).encode())
@@ -114,9 +116,10 @@ def open_checkpoint(source: str | Path) -> Checkpoint:
     entry = storage.cached("checkpoints", _key(folder, settings | weights), describe)
     found = json.loads(entry.read_bytes())
     spec = from_json(found["spec"])
-    tokenizer = _open_tokenizer(model_folder)
+    tokenizer_files = digests(files.present(model_folder, files.TOKENIZER))
+    tokenizer = _open_tokenizer(model_folder, tokenizer_files, spec.vocabulary)
     # What such a model derives from its tokenizer is among its weights.
-    derived_from = digests(files.present(model_folder, files.TOKENIZER)).values() if found["in_place"] else ()
+    derived_from = tokenizer_files.values() if found["in_place"] else ()
     limit = found["stated_limit"] or (tokenizer and tokenizer.max_length) or found["trained_length"]
     return Checkpoint(
         source=str(source),
@@ -138,6 +141,7 @@ def open_checkpoint(source: str | Path) -> Checkpoint:
         weight_digests=weights,
         in_place=found["in_place"],
         image_token=found["image_token"],
+        content=storage.digest(sorted(_named(folder, settings | weights | tokenizer_files))),
     )
 
 
@@ -164,22 +168,29 @@ def _settings(folder: Path, modules: list[sentence.Module]) -> dict[Path, str]:
     return digests(path for each in folders for path in files.present(each, files.SETTINGS))
 
 
-def _open_tokenizer(folder: Path) -> Tokenizer | None:
-    if not files.present(folder, files.VOCABULARIES):  # AutoTokenizer would invent an empty one
+def _open_tokenizer(folder: Path, content: dict[Path, str], vocabulary: int) -> Tokenizer | None:
+    if not (sources := files.present(folder, files.VOCABULARIES)):  # AutoTokenizer would invent an empty one
         return None
-    paths = files.present(folder, (*files.TOKENIZER, "config.json"))
+    content = content | digests([folder / "config.json"])
 
     def convert(file: BinaryIO) -> None:
         from fourfold.families.tokenizer_conversion import convert
 
-        file.write(convert(paths))
+        file.write(convert(list(content)))
 
-    return parse_tokenizer(storage.cached("tokenizers", _key(folder, digests(paths)), convert).read_bytes())
+    tokenizer = parse_tokenizer(storage.cached("tokenizers", _key(folder, content), convert).read_bytes())
+    # A list of lines cannot show that it was cut short. Nor can the model be sure: its table may have spare rows.
+    if sources[0].name == "vocab.txt" and (size := tokenizer.backend.get_vocab_size(False)) < 0.9 * vocabulary:
+        storage.log.warning("%s has %d tokens and its model %d. It may be cut short.", sources[0], size, vocabulary)
+    return tokenizer
+
+
+def _named(folder: Path, content: dict[Path, str]) -> list[tuple[str, str]]:
+    return [(str(path.relative_to(folder)), digest) for path, digest in content.items()]
 
 
 def _key(folder: Path, content: dict[Path, str]) -> str:
-    named = [(str(path.relative_to(folder)), digest) for path, digest in content.items()]
-    return storage.digest(named, storage.code_digest("families", "spec"), _library_versions())
+    return storage.digest(_named(folder, content), storage.code_digest("families", "spec"), _library_versions())
 
 
 @cache

@@ -57,7 +57,7 @@ def describe(folder: Path, modules: list[sentence.Module], weights: bool = True)
             "stated_limit": _stated_limit(modules),
             "trained_length": raw.get("n_positions", 512) if raw["model_type"] in ("t5", "mt5") else spec.context,
             "generation": _generation(model_folder, raw, config, spec),
-            "task_settings": dict(raw.get("task_specific_params") or {}),
+            "task_settings": _task_settings(raw),
             "labels": _labels(raw, spec),
             "problem_type": raw.get("problem_type"),
             "score_activation": sentence.score_activation(folder, raw),
@@ -68,9 +68,9 @@ def describe(folder: Path, modules: list[sentence.Module], weights: bool = True)
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    if not (folder / "config.json").is_file():
+    if not files.has(folder, "config.json"):
         raise CheckpointError(f"{folder} has no config.json. Give a model's folder.")
-    if (folder / "adapter_config.json").is_file():  # transformers would apply it, but only if PEFT is installed
+    if files.has(folder, "adapter_config.json"):  # transformers would apply it, but only if PEFT is installed
         raise CheckpointError(
             f"{folder} holds both a model and an adapter. Move the adapter's files to a folder of their own, "
             "and give that as `adapter` if it should be applied."
@@ -142,10 +142,16 @@ def _image_token(raw: dict[str, Any]) -> int | None:
     return token
 
 
+def _task_settings(raw: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Some checkpoints keep notes of their own there, which are no task's settings."""
+    stated = dict(raw.get("task_specific_params") or {})
+    return {task: settings for task, settings in stated.items() if isinstance(settings, dict)}
+
+
 def _generation(folder: Path, raw: dict[str, Any], config: Config, spec: ModelSpec) -> dict[str, Any]:
     if spec.decoder is None:
         return {}
-    if (folder / "generation_config.json").is_file():
+    if files.has(folder, "generation_config.json"):
         settings = files.read_json(folder / "generation_config.json")
     else:  # older checkpoints keep these among the model's settings
         from transformers import GenerationConfig

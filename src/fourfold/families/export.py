@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-from fourfold.families.family import Family
-from fourfold.families.registry import family_of, fitted
+from fourfold.families.registry import family_of
 from fourfold.families.weights import projections
 from fourfold.spec import Architecture, HeadName, ModelSpec
 
@@ -45,7 +44,7 @@ class Exporter:
 
     def __init__(self, model_type: str, spec: ModelSpec, known: Collection[str] = ()) -> None:
         self.model_type, self.spec, self.known = model_type, spec, known
-        self.family: Family = fitted(family_of(model_type), spec)
+        self.family = family_of(model_type).fitted(spec)
         self._linears = projections(spec)
 
     def widths(self, linear: str) -> list[int]:

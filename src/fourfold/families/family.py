@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fourfold.errors import CheckpointError
@@ -32,6 +32,13 @@ class Family:
     # parameters that no checkpoint stores. transformers has no part in reading such a family.
     layout: Callable[[ModelSpec, str], tuple[list[str], Format]] | None = None
     derived: Callable[[Any], dict[str, Any]] = lambda checkpoint: {}
+
+    def fitted(self, spec: ModelSpec) -> "Family":
+        """With its table fitted to one model: the ":gated" entries hold if the feed-forwards are gated."""
+        if not self.names or not any(stack.layers[0].feed_forward.gated for stack in spec.stacks.values()):
+            return self
+        gated = {name.removesuffix(":gated"): entry for name, entry in self.names.items() if name.endswith(":gated")}
+        return replace(self, names={**self.names, **gated})
 
     def plain(self, stored: str) -> str:
         """A stored name without what differs between checkpoints of one family."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+import os
 import zipfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -42,14 +44,25 @@ class OnlyAdapter(CheckpointError):
 
 
 def refuse_adapter(folder: Path) -> None:
-    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+    if has(folder, "adapter_config.json") and not has(folder, "config.json"):
         error = OnlyAdapter(f"{folder} has no config.json. It is an adapter: give its base model, or merge the two.")
         error.folder = folder
         raise error
 
 
+def has(folder: Path, name: str) -> bool:
+    """A broken link is an error. If it counted as absent, the model would run without that file's settings."""
+    if os.path.isfile(path := folder / name):
+        return True
+    if os.path.lexists(path):
+        raise CheckpointError(
+            f"{path} is not a file, or links to one that is gone. Download it again, or copy it with cp -L."
+        )
+    return False
+
+
 def present(folder: Path, names: tuple[str, ...]) -> list[Path]:
-    return [folder / name for name in names if (folder / name).is_file()]
+    return [folder / name for name in names if has(folder, name)]
 
 
 def inside(folder: Path, name: object, named_by: Path) -> Path:
@@ -59,13 +72,18 @@ def inside(folder: Path, name: object, named_by: Path) -> Path:
     return folder / name
 
 
+def unreadable(path: object, error: Exception) -> CheckpointError:
+    fix = "Make it readable by this user" if isinstance(error, PermissionError) else "Download or save it again"
+    return CheckpointError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}. {fix}.")
+
+
 def read_start(path: Path, size: int = len(_LFS_POINTER)) -> bytes:
     """Refuses a file that is missing, or that only stands in for its content."""
     try:
         with path.open("rb") as file:
             start = file.read(size)
     except (OSError, ValueError) as error:
-        raise CheckpointError(f"Cannot read {path}: {error}. Download or save it again.") from error
+        raise unreadable(path, error) from error
     if start.startswith(_LFS_POINTER):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
     return start
@@ -121,3 +139,11 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     if not isinstance(tensors, dict) or not all(type(k) is str and torch.is_tensor(v) for k, v in tensors.items()):
         raise CheckpointError(f"{path} is not a table of named tensors. Save the model with save_pretrained.")
     return {name: tensor.detach() for name, tensor in tensors.items()}
+
+
+def refuse_not_finite(name: str, tensor: Tensor) -> None:
+    """One such weight spoils every output. Only a bias has a use for minus infinity, so only the largest is tested."""
+    if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() and not tensor.max() < math.inf:
+        raise CheckpointError(
+            f"{name} holds NaN or infinity. The file is damaged, or its training diverged: use another copy."
+        )

@@ -1,5 +1,6 @@
 """From a hub name or a folder to a folder. A model that is whole in the hub's cache never touches the network."""
 
+import errno
 import json
 import os
 import re
@@ -16,6 +17,7 @@ Choice = Callable[[list[str]], list[str]]
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _MODULE_FOLDER = re.compile(r"\.|\d+_\w+")  # the top, or sentence-transformers' "1_Pooling"
 _SHARD = re.compile(r".*-\d+-of-\d+\.\w+")
+_CANNOT_STORE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
 
 def settings_only(listing: list[str]) -> list[str]:
@@ -49,15 +51,14 @@ def locate(source: str | Path, choose: Choice = whole, vet: Callable[[str], obje
         raise CheckpointError(f"A model is named by a hub name or a folder, not by {source!r}.")
     path = os.path.expanduser(source)
     if os.path.isdir(path):
+        if not os.access(path, os.X_OK):
+            raise files.unreadable(source, PermissionError("Permission denied"))
         return Path(path).absolute()
     if os.path.exists(path):
         raise CheckpointError(f"{source} is a file. Give the folder that holds it and its config.")
     if not isinstance(source, str) or not _NAME.fullmatch(source) or len(source) > 200:
         raise CheckpointError(f"There is no folder {source}, and it is not a hub name such as google-t5/t5-small.")
-    repository = _cache() / f"models--{source.replace('/', '--')}"
-    snapshot = None
-    with suppress(OSError):
-        snapshot = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+    snapshot = _snapshot(source)
     try:
         return _fetch(source, snapshot, choose, vet)
     except _Unreachable as error:
@@ -79,6 +80,15 @@ def _cache() -> Path:
     return Path(os.path.expandvars(os.path.expanduser(folder)))
 
 
+def _snapshot(name: str) -> Path | None:
+    """The folder of the main branch, as it was when it was first downloaded."""
+    repository = _cache() / f"models--{name.replace('/', '--')}"
+    with suppress(OSError, ValueError):
+        if (commit := (repository / "refs" / "main").read_text().strip()).isalnum():
+            return repository / "snapshots" / commit
+    return None
+
+
 class _Unreachable(Exception):
     def __init__(self, cause: Exception, lacking: list[str]) -> None:
         super().__init__(str(cause).strip().partition("\n")[0] or type(cause).__name__)
@@ -87,7 +97,7 @@ class _Unreachable(Exception):
 
 def _fetch(name: str, snapshot: Path | None, choose: Choice, vet: Callable[[str], object] | None) -> Path:
     wanted = choose(_listing(name, snapshot))
-    lacking = [file for file in wanted if not (snapshot and (snapshot / file).is_file())]
+    lacking = [file for file in wanted if not (snapshot and os.path.isfile(snapshot / file))]
     if snapshot and not lacking:
         return snapshot
     if not wanted:
@@ -101,6 +111,11 @@ def _fetch(name: str, snapshot: Path | None, choose: Choice, vet: Callable[[str]
     try:
         folder = huggingface_hub.snapshot_download(name, revision=revision, cache_dir=_cache(), allow_patterns=wanted)
     except Exception as error:  # which ones depends on the hub's HTTP library
+        if getattr(error, "errno", None) in _CANNOT_STORE:
+            raise CheckpointError(
+                f"Cannot download {', '.join(lacking)} of {name} into {_cache()}: {error}. "
+                "Set HF_HUB_CACHE to a folder that has room and can be written."
+            ) from error
         raise _Unreachable(error, lacking) from error
     if lacking := [file for file in wanted if not (Path(folder) / file).is_file()]:
         raise _Unreachable(ConnectionError("the download did not finish"), lacking)
@@ -122,7 +137,7 @@ def _listing(name: str, snapshot: Path | None) -> list[str]:
 
     if snapshot is None:
         return ask()
-    with suppress(OSError, ValueError, KeyError):  # recent versions of huggingface_hub keep it themselves
+    with suppress(OSError, ValueError, KeyError, TypeError):  # recent versions of huggingface_hub keep it themselves
         return list(json.loads((snapshot.parents[1] / "trees" / f"{snapshot.name}.json").read_bytes())["files"])
     key = storage.digest(name, snapshot.name)
     return json.loads(storage.cached("listings", key, lambda file: file.write(json.dumps(ask()).encode())).read_bytes())

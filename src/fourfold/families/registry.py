@@ -1,7 +1,5 @@
 """The families, by their config's `model_type`."""
 
-from dataclasses import replace
-
 from fourfold.errors import CheckpointError
 from fourfold.families import (
     bart,
@@ -19,8 +17,6 @@ from fourfold.families import (
     t5,
 )
 from fourfold.families.family import Family
-from fourfold.families.kv_sharing import OneStackFamily
-from fourfold.spec import ModelSpec
 
 FAMILIES: dict[str, Family] = {
     "bart": bart.BART,
@@ -60,13 +56,3 @@ def family_of(model_type: object) -> Family:
             f"Use one of: {', '.join(FAMILIES)}."
         )
     return FAMILIES[model_type]
-
-
-def fitted(family: Family, spec: ModelSpec) -> Family:
-    """The family, with its table fitted to one model: the ":gated" entries hold if the feed-forwards are gated."""
-    if isinstance(family, OneStackFamily):
-        return family.fitted(spec)
-    if family.names and any(stack.layers[0].feed_forward.gated for stack in spec.stacks.values()):
-        gated = {name.removesuffix(":gated"): entry for name, entry in family.names.items() if name.endswith(":gated")}
-        return replace(family, names={**family.names, **gated})
-    return family

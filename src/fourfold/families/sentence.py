@@ -52,9 +52,9 @@ Module = tuple[str, Path]  # its class and its folder
 
 def modules(folder: Path) -> list[Module]:
     """The checkpoint's modules, the Transformer first. A plain checkpoint is that one alone."""
-    if not (path := folder / "modules.json").is_file():
+    if not files.has(folder, "modules.json"):
         return [("Transformer", folder)]
-    found: list[Module] = []
+    path, found = folder / "modules.json", list[Module]()
     for entry in files.read_json(path, list) or [None]:
         name = str(entry.get("type")) if isinstance(entry, dict) else repr(entry)
         kind = name.rpartition(".")[2] if name.startswith("sentence_transformers.") else None

@@ -64,5 +64,8 @@ def _load(folder: str) -> tuple[dict[str, Any], Any]:
     if not hasattr(loaded, "backend_tokenizer"):
         raise ValueError(f"{type(loaded).__name__} has no form that the `tokenizers` library can run")
     backend = loaded.backend_tokenizer
-    settings["cleans_spaces"] &= type(backend.model).__name__ != "BPE"  # whose spaces are the text's own
+    kind = type(backend.model).__name__
+    if kind == "WordPiece" and backend.model.token_to_id(backend.model.unk_token) is None:
+        raise ValueError(f"its vocabulary lacks {backend.model.unk_token}, which stands for any unknown word")
+    settings["cleans_spaces"] &= kind != "BPE"  # whose spaces are the text's own
     return settings, backend

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Shapes = Mapping[str, tuple[int, ...]]
+Join = Callable[[list["Tensor"]], "Tensor"]  # makes one parameter of several stored tensors, in place of `torch.cat`
 
 
 def projections(spec: ModelSpec) -> dict[str, tuple[int, list[int]]]:
@@ -112,7 +113,7 @@ class Stored:
             return False
         return not self.tensors[own[0]].equal(self.tensors[table[0]].to(self.tensors[own[0]].dtype))
 
-    def take(self, spec: ModelSpec, shapes: Shapes) -> dict[str, Tensor]:
+    def take(self, spec: ModelSpec, shapes: Shapes, join: Join | None = None) -> dict[str, Tensor]:
         """Every parameter. Each stored tensor must be one of them, a copy of one, or a known leftover."""
         import torch
 
@@ -130,7 +131,7 @@ class Stored:
                 rows = linears[module][1] if len(parts) > 1 else shape[:1]
                 transposed = self.family.transposed and module in linears
                 pieces = [self._piece(s, (n, *shape[1:]), transposed) for s, n in zip(found, rows, strict=True)]
-                weights[name] = torch.cat(pieces) if len(pieces) > 1 else pieces[0].contiguous()
+                weights[name] = (join or torch.cat)(pieces) if len(pieces) > 1 else pieces[0].contiguous()
             elif name in self.family.computed:
                 weights[name] = self.family.computed[name](*shape)
             else:
@@ -146,6 +147,7 @@ class Stored:
                 f"{stored} in {self.folder} is stored as {tensor.dtype}. Quantised checkpoints are not supported: "
                 "load the original, with precision='int8' if it should be small."
             )
+        files.refuse_not_finite(f"{stored} in {self.folder}", tensor)
         if len(shape) == 1 and tensor.shape == (1, *shape):  # BART's final_logits_bias
             return tensor[0]
         if tensor.shape != shape:
