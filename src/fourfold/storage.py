@@ -3,6 +3,7 @@
 Entries are named by a digest of everything they were made from, so a stale one is never found, only evicted.
 """
 
+import fcntl
 import logging
 import os
 import tempfile
@@ -18,7 +19,7 @@ import xxhash
 from fourfold.errors import Error
 
 LIMIT_BYTES = 40 * 2**30
-_ABANDONED_SECONDS = 24 * 3600  # a partial file this old belongs to a process that was killed
+_SLOW_BYTES = 2**30  # reading more than this is worth a notice
 _SETTLED_SECONDS = 0.05  # longer than the kernel's clock tick: a later write cannot keep the timestamp
 
 _STARTED, _PROCESS = time.time(), os.urandom(8).hex()
@@ -32,8 +33,8 @@ def digest(*parts: object) -> str:
 
 
 def folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fourfold"
-    return Path(os.environ.get("FOURFOLD_CACHE") or default)
+    named = os.environ.get("FOURFOLD_CACHE") or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fourfold")
+    return Path(os.path.expanduser(named).removeprefix("~"))  # a container's user may have no home
 
 
 @cache
@@ -62,6 +63,8 @@ def file_digest(path: Path) -> str:
         if len(known := note.read_bytes()) == 32 and known.isalnum():
             return known.decode()
     settled = time.time() - stat.st_ctime > _SETTLED_SECONDS
+    if stat.st_size > _SLOW_BYTES:
+        log.info("Reading %s through once, to know it by its content.", path)
     found = _read_digest(path)
     if settled:
         with suppress(OSError):
@@ -104,35 +107,52 @@ def _writable(kind: str) -> Path:
         if os.access(folder() / kind, os.W_OK):
             return folder() / kind
     if not _fallback:
-        log.warning("Cannot write to %s, so every start is a first one. Set FOURFOLD_CACHE to move it.", folder())
         _fallback.append(tempfile.TemporaryDirectory(prefix="fourfold-"))
+        log.warning("Cannot write to %s, so nothing new is kept for later. Set FOURFOLD_CACHE to move it.", folder())
     (parent := Path(_fallback[0].name) / kind).mkdir(exist_ok=True)
     return parent
 
 
 def _create(kind: str, key: str, write: Callable[[BinaryIO], object]) -> Path:
-    parent = _writable(kind)
-    partial = parent / f"{os.urandom(8).hex()}.partial"
+    parent = folder()
     try:
-        with partial.open("wb") as file:
-            write(file)
-        key += _upgrade_mark(list(_digested))
-        (parent / key).mkdir(exist_ok=True)
-        path = partial.replace(parent / key / _read_digest(partial))
+        parent = _writable(kind)
+        _remove_abandoned(parent)
+        path = _write_entry(parent, key, write)
     except OSError as error:
         raise Error(f"Cannot write to {parent}: {error}. Free some space, or set FOURFOLD_CACHE.") from error
-    finally:
-        partial.unlink(missing_ok=True)
     with suppress(OSError):  # another process may be evicting too
         _evict(parent, keep=path)
     return path
 
 
-def _evict(parent: Path, keep: Path) -> None:
-    """Remove abandoned writes, then the least recently used entries past the limit or half the room."""
+def _write_entry(parent: Path, key: str, write: Callable[[BinaryIO], object]) -> Path:
+    partial = parent / f"{os.urandom(8).hex()}.partial"
+    try:
+        with partial.open("wb") as file:
+            with suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(file, fcntl.LOCK_EX)
+            write(file)
+            file.flush()
+            entry = parent / (key + _upgrade_mark(list(_digested)))
+            entry.mkdir(exist_ok=True)
+            return partial.replace(entry / _read_digest(partial))
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """What killed processes were writing. A living writer holds its file's lock from before the first byte."""
     for partial in parent.glob("*.partial"):
-        if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
-            partial.unlink()
+        with suppress(OSError):
+            if partial.stat().st_size:
+                with partial.open("r+b") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    partial.unlink()
+
+
+def _evict(parent: Path, keep: Path) -> None:
+    """Remove the least recently used entries past the limit or half the room."""
     if keep.stat().st_size < 2**20:  # small entries cannot fill a disk, and are many to list
         return
     entries, total = sorted(parent.glob("*/*"), key=lambda path: path.parent.stat().st_mtime, reverse=True), 0

@@ -54,6 +54,22 @@ def test_a_full_disk_is_a_clear_error_that_leaves_nothing_behind(folder):
     assert not list((folder / "things").iterdir())
 
 
+def test_what_a_killed_process_was_writing_is_removed_but_not_what_a_living_one_is(folder):
+    def write(file):
+        file.write(LARGE)
+        (folder / "things" / "killed.partial").write_bytes(LARGE)
+        entry("another")
+
+    assert storage.cached("things", "key", write).read_bytes() == LARGE
+    assert not list(folder.glob("things/*.partial"))
+
+
+def test_the_folder_may_start_from_home(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("FOURFOLD_CACHE", "~/elsewhere")
+    assert entry().is_relative_to(tmp_path / "elsewhere")
+
+
 def test_a_folder_that_cannot_be_written_still_works(folder):
     folder.write_text("a file is in the way")
     assert entry(content=b"first").read_bytes() == entry(content=b"second").read_bytes() == b"first"
