@@ -60,7 +60,9 @@ def attempt(batch: list[Row], call: Callable[[list[Row]], list[Result]], keep_go
             if error.index is None:  # an option or the model is at fault, not a row
                 raise
             rows[error.index].problem = error.reason
-            waiting += [rows[error.index + 1 :] if keep_going else [], rows[: error.index]]
+            # In halves, or a batch of nothing but bad rows would be read again for each of them.
+            rest = rows[error.index + 1 :] if keep_going else []
+            waiting += [rest[len(rest) // 2 :], rest[: len(rest) // 2], rows[: error.index]]
         else:
             for row, result in zip(rows, results, strict=True):
                 row.result = result

@@ -13,8 +13,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fourfold.files import output
+import fourfold
+from fourfold import bulk, storage
+from fourfold.families import open_checkpoint
+from fourfold.files import journal, output
+from fourfold.files.rows import Row
 
+SAMPLES = Path(__file__).parent / "samples"
 FORMATS = ["jsonl", "csv", "parquet", "npy"]
 TEXTS = [f"the cat sleeps {number}" for number in range(7)]
 TABLE = "id,text\n" + "".join(f"00{number},{text}\n" for number, text in enumerate(TEXTS))
@@ -42,7 +47,7 @@ def saved(name):
 
 def stop_at(monkeypatch, count, error):
     """Make one write to the disk get half way and fail."""
-    calls, write = iter(range(10**6)), output._write
+    calls, write = iter(range(10**6)), journal.write_through
 
     def failing(file, data, offset):
         if next(calls) == count:
@@ -50,7 +55,8 @@ def stop_at(monkeypatch, count, error):
             raise error
         write(file, data, offset)
 
-    monkeypatch.setattr(output, "_write", failing)
+    for module in (journal, output):
+        monkeypatch.setattr(module, "write_through", failing)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -190,7 +196,7 @@ def test_a_job_stopped_at_any_write_resumes_with_each_row_once(embed, monkeypatc
         ("column", "different column"),
         ("weights", "different model"),
         ("output", "changed"),
-        ("version", "format 2"),
+        ("version", "format 3, from a later fourfold, so upgrade"),
         ("journal", "damaged"),
     ],
 )
@@ -201,8 +207,8 @@ def test_only_the_same_job_resumes(embed, monkeypatch, tiny, change, reason):
     edits = {
         "input": ("in.csv", "001", "111"),
         "output": ("out.jsonl", "001", "111"),
-        "version": ("out.jsonl.fourfold-journal", '"version": 1', '"version": 2'),
-        "journal": ("out.jsonl.fourfold-journal", "{", "?"),
+        "version": ("out.jsonl.fourfold-journal", '"version": 2', '"version": 3'),
+        "journal": ("out.jsonl.fourfold-journal", '": "embedding"', '": "embeddinf"'),
     }
     if change in edits:
         name, old, new = edits[change]
@@ -226,6 +232,79 @@ def test_a_job_resumes_from_a_pipe_with_overwrite_and_with_its_model_moved(embed
         "after 4 rows" in embed("out.jsonl", "--overwrite", "--format", "csv", source="-", stdin=TABLE, model=moved).err
     )
     assert [row["text"] for row in saved("out.jsonl")] == TEXTS
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_job_that_an_earlier_release_began_is_finished(cli, loaded, monkeypatch, format):
+    """The samples are jobs that were killed after two of three rows. They must never be made again."""
+    shutil.copytree(SAMPLES / "job-2", ".", dirs_exist_ok=True)
+    monkeypatch.setattr(fourfold, "__version__", "99.0")
+    model = SAMPLES.parents[1] / "training" / "samples" / "model-1"
+    outcome = cli("embed", model, "-i", "in.csv", "-o", name := f"out.{format}")
+    assert outcome.status == 0 and "after 2 rows" in outcome.err, outcome.err
+    vectors = [json.loads(row["embedding"]) if format == "csv" else row["embedding"] for row in saved(name)]
+    np.testing.assert_allclose(vectors, loaded(str(model)).embed(TEXTS[:3]), atol=1e-4)
+    assert not list(Path().glob(f"{name}.fourfold-*"))
+
+
+def test_a_model_is_the_same_to_a_job_whatever_code_reads_it(tiny, monkeypatch, tmp_path):
+    monkeypatch.setenv("FOURFOLD_CACHE", str(tmp_path))
+    before = open_checkpoint(tiny("bert"))
+    monkeypatch.setattr(storage, "code_digest", lambda *parts: "a later release")
+    after = open_checkpoint(tiny("bert"))
+    assert after.content == before.content and after.fingerprint != before.fingerprint
+
+
+@pytest.mark.parametrize(("old", "new"), [('"bytes": ', '"bytes": 9'), ('"rows": 4', '"rows": "4"'), ("{", "\0")])
+def test_a_damaged_line_of_the_journal_costs_only_its_batch(embed, monkeypatch, old, new):
+    embed("whole.jsonl")
+    with monkeypatch.context() as patch:
+        stop_at(patch, 5, KeyboardInterrupt())
+        embed("out.jsonl")
+    *lines, last = Path("out.jsonl.fourfold-journal").read_text().splitlines(keepends=True)
+    Path("out.jsonl.fourfold-journal").write_text("".join([*lines, last.replace(old, new)]))
+    assert "after 2 rows" in embed("out.jsonl").err
+    assert Path("out.jsonl").read_bytes() == Path("whole.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize("format", ["jsonl", "csv"])
+def test_a_replaced_file_stays_private_and_a_link_to_it_stays_a_link(embed, format):
+    Path("private").touch(0o600)
+    os.symlink("private", name := f"out.{format}")
+    assert embed(name, "--overwrite").status == 0
+    assert os.path.islink(name) and len(saved(name)) == 7
+    assert Path("private").stat().st_mode & 0o777 == 0o600
+
+
+def test_deep_json_and_a_name_that_is_not_utf8_are_written(embed):
+    deep = "[" * 600 + "]" * 600
+    Path("in.jsonl").write_text(f'{{"text": "a", "deep": {deep}}}')
+    for format in ("csv", "parquet"):
+        assert embed(f"caf\udce9.{format}", "--quiet", source="in.jsonl").status == 0
+        os.rename(f"caf\udce9.{format}", f"out.{format}")
+        assert saved(f"out.{format}")[0]["deep"] == deep
+
+
+def test_a_column_taken_for_want_of_another_does_not_stand_for_the_text(embed):
+    Path("in.jsonl").write_text('{"id": "a1"}\n{"id": "a2", "text": "tea"}\n')
+    embed("one.jsonl", "--keep-going", source="in.jsonl").fails("line 2 has a column 'text'", "--column")
+    Path("in.jsonl").write_text('{"id": 1}\n{"id": 2, "text": "tea"}\n')
+    embed("two.jsonl", "--keep-going", source="in.jsonl").fails("line 1: There is no column 'text'", status=3)
+    assert "embedding" in saved("two.jsonl")[1]
+
+
+def test_many_bad_rows_are_not_each_read_many_times():
+    rows, read = [Row(str(number)) for number in range(512)], []
+
+    def call(batch):
+        read.extend(batch)
+        if bad := [index for index, row in enumerate(batch) if int(row.place) % 100]:
+            raise fourfold.InputError("Bad.", bad[0])
+        return [{"place": row.place} for row in batch]
+
+    bulk.attempt(rows, call, keep_going=True)
+    assert [row.result.get("place", row.problem) for row in rows] == ["Bad." if n % 100 else str(n) for n in range(512)]
+    assert len(read) < 10 * len(rows)
 
 
 def test_deleting_an_unfinished_file_starts_again(embed, monkeypatch):

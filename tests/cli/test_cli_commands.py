@@ -193,6 +193,11 @@ def test_a_row_that_the_model_refuses_is_named_but_a_bad_option_is_blamed_on_non
     assert "line" not in outcome.err and not outcome.out
 
 
+def test_a_file_given_as_a_text_is_pointed_out(cli, tiny):
+    Path("notes.txt").touch()
+    assert "pass it as --input" in cli("embed", tiny("bert"), "notes.txt").err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message", "status"),
     [
@@ -214,6 +219,11 @@ def test_a_row_that_the_model_refuses_is_named_but_a_bad_option_is_blamed_on_non
         ("embed MODEL a -o no/out.csv", "Cannot write no/out.csv", 1),
         ("fill MODEL a -o out.npy", "only embed", 1),
         ("fill MODEL [MASK] none", "Text 2: ", 1),
+        ("embed MODEL -i ~nobody-here/in.csv", "Cannot read ~nobody-here", 1),
+        (f"embed MODEL a -o {'a' * 300}.csv", "name too long", 1),
+        (f"embed MODEL -i in.jsonl --format csv --header-line {10**30}", "no header here", 1),
+        ("embed MODEL caf\udce9", "not text in this terminal's locale", 1),
+        ("embed MODEL a -o out.csv --result-prefix caf\udce9", "cannot be printed", 2),
         ("rerank MODEL", "There is no query", 1),
         ("generate MODEL a --json-schema {", "not JSON", 2),
     ],

@@ -65,6 +65,16 @@ def test_a_closed_pipe_ends_quietly(folder):
         assert (job.wait(60), job.stderr.read()) == (141, b"")
 
 
+def test_closed_streams_are_empty_ones(folder):
+    def closed(redirection, *arguments):
+        shell = ["sh", "-c", f'"$@" {redirection}', "sh"]
+        return subprocess.run([*shell, *COMMAND, "embed", folder, *arguments], capture_output=True, text=True)
+
+    assert "standard input has no rows" in closed("<&-").stderr
+    assert closed(">&- 2>&-", "a", "-o", "out.npy").returncode == 0
+    assert np.load("out.npy").shape == (1, 48)
+
+
 def imported(*arguments):
     script = "import sys; from fourfold.cli import main; assert not main(); print(*sys.modules, file=sys.stderr)"
     run = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True)

@@ -14,9 +14,7 @@ INTERRUPTED, PIPE_CLOSED = 130, 141  # what a shell reports for SIGINT and SIGPI
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
-    for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors=errors)
+    _prepare_streams()
     from fourfold.cli import terminal
 
     try:
@@ -34,6 +32,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         terminal.notify(f"Error: cannot write to standard output: {closed.__cause__}")
     except Error as error:
         terminal.notify("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))
+    except OSError as error:  # the system refused something, and its message names the file
+        terminal.notify(f"Error: {error}")
     except MemoryError:
         terminal.notify("Error: out of memory. Try --precision int8, or a smaller --batch-size.")
     return 1
+
+
+def _prepare_streams() -> None:
+    """Results are UTF-8 in any locale. A stream that the caller has closed is taken to be empty."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=errors)

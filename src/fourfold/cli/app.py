@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -90,7 +89,7 @@ def _add(app: typer.Typer, name: str, command: Command, pending: list[Callable[[
     def accept(**values: Any) -> None:
         given = {key: value for key, value in values.items() if value is not None}
         if given.get("quiet"):
-            terminal.log.setLevel(logging.WARNING)
+            terminal.be_quiet()
         pending.append(partial(command.run, given))  # run outside Typer, which would hide Ctrl-C and a closed pipe
 
     accept.__signature__ = inspect.Signature([_parameter(option) for option in command.options])  # type: ignore[attr-defined]

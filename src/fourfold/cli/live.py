@@ -75,4 +75,7 @@ def _ask() -> str | None:
     except EOFError:
         terminal.write("\n")
         return None
+    except UnicodeDecodeError:
+        terminal.notify("That has bytes that are not text in this terminal's locale. Type it again.")
+        return ""
     return "\n".join(lines).strip()

@@ -6,6 +6,7 @@ An option that is not given is not passed on, so defaults and ranges stay with t
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -84,7 +85,13 @@ def _truth_or_text(text: str) -> bool | str:
 def _path(text: str) -> Path:
     if not text:
         raise ValueError("the name is empty.")
-    return Path(text).expanduser()
+    return Path(os.path.expanduser(text))
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError(f"{text!r} has characters that cannot be printed.")
+    return text
 
 
 def _encoding(name: str) -> str:
@@ -108,7 +115,7 @@ def json_object(text: str) -> Any:
         return json.loads(text if text.lstrip().startswith("{") else Path(text).read_bytes())
     except OSError as error:
         raise ValueError(f"cannot read {text}: {error.strerror}.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"this is not JSON: {error}.") from None
 
 
@@ -187,7 +194,7 @@ BULK = group(
         "output", "A .jsonl, .csv, .tsv, .parquet or .npy file. An unfinished one resumes.", "FILE", _path, short="o"
     ),
     _flag("overwrite", "Replace the output file, unless it is this job's and unfinished."),
-    Option("result_prefix", "Put this before the name of each result's column."),
+    Option("result_prefix", "Put this before the name of each result's column.", parse=_printable),
     _flag("keep_going", "Give a bad row an error field and go on. The exit status is then 3."),
     Option("batch_size", "Inputs handed to the model, and saved, at a time.", "N", count),
 )

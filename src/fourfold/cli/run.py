@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import fourfold
 from fourfold.bulk import Result, Texts
 from fourfold.cli import options, terminal
-from fourfold.cli.batches import BadRow, Call, finished
+from fourfold.cli.batches import BadRow, finished
 from fourfold.cli.inputs import Inputs, role_options
 from fourfold.cli.options import Option, chosen
 from fourfold.cli.tasks import Task
@@ -152,8 +152,17 @@ class _Run:
     def _finished(
         self, model: Model, rows: Iterable[Row], done: int, advance: Callable[[int], None]
     ) -> Iterator[list[Row]]:
+        size = 1 if self.typed else self.given.get("batch_size", self.task.work.batch_size)
+        keep_going = "keep_going" in self.given
         with self._workers(model) as (run, at_once):
-            yield from self._numbered(rows, lambda batch: run(self.inputs.texts(batch)), at_once, done, advance)
+            for batch in finished(rows, lambda batch: run(self.inputs.texts(batch)), size, keep_going, at_once):
+                for index, row in enumerate(batch, done):
+                    if "index" in self.task.work.fields:
+                        row.result = {"index": index} | row.result
+                    self.cut_short += row.result.get("finish_reason") == "length"
+                yield batch
+                done += len(batch)
+                advance(done)
 
     def _workers(self, model: Model) -> AbstractContextManager[tuple[Callable[[Texts], list[Result]], int]]:
         """What runs a batch, and how many it can take at once."""
@@ -163,19 +172,6 @@ class _Run:
 
         loading = chosen(options.LOAD, self.given)
         return crew(self.given["ray"], self.task.name, model, self.given.get("workers"), loading, self.options)
-
-    def _numbered(
-        self, rows: Iterable[Row], call: Call, at_once: int, done: int, advance: Callable[[int], None]
-    ) -> Iterator[list[Row]]:
-        size = 1 if self.typed else self.given.get("batch_size", self.task.work.batch_size)
-        for batch in finished(rows, call, size, "keep_going" in self.given, at_once):
-            for index, row in enumerate(batch, done):
-                if "index" in self.task.work.fields:
-                    row.result = {"index": index} | row.result
-                self.cut_short += row.result.get("finish_reason") == "length"
-            yield batch
-            done += len(batch)
-            advance(done)
 
     def _progress(self, done: int, bar: bool) -> AbstractContextManager[Callable[[int], None]]:
         if self.typed or len(self.inputs.arguments) == 1:
@@ -201,20 +197,14 @@ class _Run:
             log.info("Outputs that reached the length limit: %s. --max-tokens sets it.", f"{self.cut_short:,}")
 
     def _identity(self, model: Model) -> dict[str, Any]:
-        """Everything but the rows that decides the results. The model counts by its content, not its name."""
-        from fourfold.storage import digest
-
-        checkpoint, tokenizer = model.checkpoint, model.checkpoint.tokenizer
-        vocabulary = tokenizer and (tokenizer.backend.to_str(), tokenizer.chat_template)
-        settings = (checkpoint.generation, checkpoint.pipeline, checkpoint.input_limit, checkpoint.labels)
+        """Everything but the rows that decides the results, in terms that are the same in a later release."""
         adapter = model.adapters.default
         return {
             "command": self.task.name,
-            "version of fourfold": fourfold.__version__,
-            "model": digest(checkpoint.fingerprint, vocabulary, settings),
-            "adapter": adapter and adapter.fingerprint,
+            "model": model.checkpoint.content,
+            "adapter": adapter and adapter.content,
             "precision": model.precision,
-            "kv": model.settings.kv,
+            "kv": self.given.get("kv"),
             "replay": self.given.get("replay", "exact"),
             "result_prefix": self.given.get("result_prefix"),
             **self.inputs.identity,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import logging
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -44,7 +45,7 @@ class _Header:
 def read_delimited(file: InputFile, wanted: Wanted) -> Iterator[Row]:
     csv.field_size_limit(LINE_LIMIT)
     lines = file.lines()
-    top = list(islice(lines, max(_HEADER_WITHIN, file.header_line or 0)))
+    top = list(islice(lines, min(max(_HEADER_WITHIN, file.header_line or 0), sys.maxsize)))
     delimiters = file.delimiter or ("\t" if file.kind == "tsv" else ",;\t|")
     if top and (stated := re.fullmatch(r"sep=(.)\s*", top[0])):  # Excel's way to name the delimiter
         delimiters, top[0] = file.delimiter or stated[1], "\n"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
@@ -17,7 +18,8 @@ from fourfold.files.rows import Row
 from fourfold.files.writers import Writer
 
 _ROW_GROUP_BYTES = 8 * 2**20
-_MISMATCH = (pa.ArrowException, OverflowError, TypeError, ValueError)
+_MOST_NESTED = 30  # Arrow streams stop at 64 levels, and Parquet takes two for each list
+_MISMATCH = (pa.ArrowException, OverflowError, RecursionError, TypeError, ValueError)
 
 
 def read_parquet(path: Path) -> Iterator[Row]:
@@ -25,7 +27,7 @@ def read_parquet(path: Path) -> Iterator[Row]:
     with path.open("rb") as file:
         try:
             # With a buffer, a row group is read page by page: one may hold the whole file.
-            table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
             if len(set(names := table.schema_arrow.names)) < len(names):
                 raise ValueError("two columns have the same name. Rename one of them.")
             for batch in table.iter_batches(batch_size=512, use_threads=False):
@@ -81,7 +83,7 @@ class Parquet(Writer):
         schema = pa.schema([(name, _common_type(spool, name, found)) for name, found in kinds.items()])
         # A dictionary of floats is slow to build and never smaller.
         dictionaries = [field.name for field in schema if not pa.types.is_nested(field.type)]
-        with pq.ParquetWriter(target, schema, use_dictionary=dictionaries) as writer:
+        with pq.ParquetWriter(target, schema, use_dictionary=dictionaries, write_page_checksum=True) as writer:
             group, size = [], 0
             for table in _tables(spool):
                 group.append(pa.table([_column(table, field.name, field.type) for field in schema], schema=schema))
@@ -101,11 +103,18 @@ def column_of(values: list[Any]) -> pa.Array:
     if len(kinds) <= 1 or kinds == {int, float}:
         try:
             array = pa.array(values)
-            if "struct<>" not in str(array.type):  # Parquet has no empty object
+            if _storable(array.type):
                 return array
         except _MISMATCH:
             pass
     return _as_text(values)
+
+
+def _storable(kind: pa.DataType, depth: int = 0) -> bool:
+    inner = [kind.field(index).type for index in range(kind.num_fields)]
+    if not inner:
+        return not pa.types.is_struct(kind)  # Parquet has no empty object
+    return depth < _MOST_NESTED and all(_storable(each, depth + 1) for each in inner)
 
 
 def _as_text(values: list[Any]) -> pa.Array:
@@ -113,7 +122,7 @@ def _as_text(values: list[Any]) -> pa.Array:
 
 
 def _tables(spool: Path) -> Iterator[pa.Table]:
-    with pa.OSFile(str(spool)) as file:
+    with pa.OSFile(os.fsencode(spool)) as file:
         while file.tell() < file.size():
             yield pa.ipc.open_stream(file).read_all()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -53,7 +54,7 @@ class InputFile:
 
     @property
     def rereadable(self) -> bool:
-        return self.path is not None and self.path.is_file()
+        return self.path is not None and os.path.isfile(self.path)
 
     def place(self, line: int) -> str:
         return f"{self.name}, line {line}"
