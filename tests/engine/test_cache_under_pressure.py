@@ -75,8 +75,7 @@ def test_ctrl_c_anywhere_spoils_no_window_prefix_or_file(layout, kind, tmp_path)
 
     def attempt(point):
         guesser = draft_model(layout, layout) if kind == "model" else kind
-        kept = 2500 if point % 2 else None  # little enough for Ctrl-C to land in evictions
-        engine = layered_engine(layout, 24, guesser, prefix_bytes=kept, folder=PrefixFolder(tmp_path / str(point)))
+        engine = layered_engine(layout, 24, guesser, folder=PrefixFolder(tmp_path / str(point)))
         others = [submit(engine, [prompt], **options) for options in searches]
         reached = interrupted(point, lambda: generate(engine, [prompt[:35]], max_tokens=6))
         drain(engine)
@@ -85,9 +84,26 @@ def test_ctrl_c_anywhere_spoils_no_window_prefix_or_file(layout, kind, tmp_path)
         assert_idle(engine)
         return reached
 
-    points = min(attempt(10**9), attempt(10**9 + 1))
+    points = attempt(10**9)
     for point in range(1, points, points // (10 * SEEDS)):
         assert attempt(point) == point
+
+
+def test_ctrl_c_at_every_point_of_adding_and_evicting_prefixes_leaves_them_whole():
+    known, other = text(33), text(33, seed=1)
+    expected = alone("plain", known, max_tokens=1)
+
+    def attempt(point):
+        engine = layered_engine("plain")
+        engine.cache.pool.limit = 5
+        generate(engine, [other, known], max_tokens=1)
+        reached = interrupted(point, lambda: generate(engine, [known + other], max_tokens=1))
+        assert generate(engine, [known], max_tokens=1)[0] == expected
+        assert_idle(engine)
+        return reached
+
+    for point in range(1, attempt(10**9)):
+        attempt(point)
 
 
 @pytest.mark.parametrize("layout", ["sliding", "deepseek", "wide"])

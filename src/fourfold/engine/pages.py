@@ -1,7 +1,7 @@
 """Who holds which page of the KV cache."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from heapq import heappop, heappush
 from typing import TypeAlias
 
@@ -94,6 +94,10 @@ class PagePool:
     def is_shared(self, page: int) -> bool:
         return self._references[page] > 1
 
+    def follows(self, page: int, pages: Container[int]) -> bool:
+        """Whether the page before it, if there is one, is among those."""
+        return self._previous[page] == _NO_PAGE or self._previous[page] in pages
+
     def let_go(self, page: int) -> None:
         while page != _NO_PAGE:
             self._references[page] -= 1
@@ -103,14 +107,14 @@ class PagePool:
             page = self._previous[page]
 
     def recount(self, held: Iterable[int]) -> None:
-        """Start again with one hold on each of these pages. Those before them stay too, and all others are freed."""
+        """Start again with one hold on each of these pages, among which are all those before them."""
         size = len(self._references)
         self._previous += [_NO_PAGE] * (size - len(self._previous))  # growing may have been interrupted
         self._references = references = [0] * size
         for page in held:
             references[page] += 1
-            while references[page] == 1 and (page := self._previous[page]) != _NO_PAGE:
-                references[page] += 1
+            if self._previous[page] != _NO_PAGE:
+                references[self._previous[page]] += 1
         self._free = [page for page in range(size) if not references[page]]
 
     def _take(self, previous: int) -> int:

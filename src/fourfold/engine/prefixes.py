@@ -50,10 +50,17 @@ class Prefixes:
         Only `_entries` is trusted: an entry is added once it is written and held, and removed before it is let go.
         """
         pages: dict[int, bytes] = {}
-        self._saved = OrderedDict()
-        for key, entry in self._entries.items():
-            (pages if isinstance(key, int) else self._saved)[key] = entry  # type: ignore[index, assignment]
-        self._pages = {name: page for page, name in pages.items()}
+        windows: dict[bytes, Saved] = {}
+        for key, entry in reversed(list(self._entries.items())):
+            match key, entry:
+                case bytes(name), Saved() as saved:
+                    windows[name] = saved
+                case int(page), bytes(name) if self._pool.follows(page, pages):
+                    pages[page] = name
+                case _:  # `add` had not yet reached the page before it
+                    del self._entries[key]
+        self._saved = OrderedDict(reversed(windows.items()))
+        self._pages = {name: page for page, name in reversed(pages.items())}
         self.pages = len(pages)
         self.bytes = len(pages) * self._page_bytes + sum(map(self._size, self._saved.values()))
         self._pool.recount(pages)
