@@ -23,6 +23,7 @@ from fourfold.backends.cpu.language.values import (
     fma,
     maximum,
     minimum,
+    pinned,
     round_up,
     select,
     value,
@@ -134,6 +135,8 @@ class Tile:
         with when(self.first < self.stop):
             for rows in cases(self.height, heights):
                 self._score(rows)
+                if self.task.by_distance == "disentangled":
+                    self._add_disentangled(rows)
             self._softmax()
             for rows in cases(self.height, heights):
                 self._weigh(rows)
@@ -181,8 +184,8 @@ class Tile:
         for index in loop(self.height):
             if self.layout.predicted:
                 self._add_predictions(self.scores[index], count)
-            if task.by_distance:
-                self._add_distance_terms(self.row + index, self.scores[index])
+            if task.by_distance == "bias":
+                self._add_bias(self.row + index, self.scores[index])
             self._mask(self.row + index, self.scores[index], count)
             so_far = Variable(constant(F32, [_NOTHING] * PAGE_TOKENS))
             for key in loop(0, count, PAGE_TOKENS):
@@ -231,23 +234,36 @@ class Tile:
                 seen = (keys >= low.to(I32)) & (keys < high.to(I32))
                 (scores + key).store(select(seen, (scores + key).load(PAGE_TOKENS), float("-inf")))
 
-    def _add_distance_terms(self, row: Value, scores: Pointer) -> None:
-        task, dim, width = self.task, self.layout.key_dim, self.task.table.stride
-        head, shift = task.head.number * task.sharing + row % task.sharing, width // 2 - task.position(row)
-        shift += self.block.number * KEY_BLOCK
+    def _by_distance(self, row: Value, page: Value, table_rows: int) -> Pointer:
+        """Where a page's keys are for one query, in the first of the `table_rows` that its head has."""
+        task, width = self.task, self.task.table.stride
+        distance = self.block.number * KEY_BLOCK + page * PAGE_TOKENS - task.position(row)
+        head = task.head.number * task.sharing + row % task.sharing
+        return task.table[head * table_rows] + minimum(maximum(width // 2 + distance, 0), width - PAGE_TOKENS)
+
+    def _add_bias(self, row: Value, scores: Pointer) -> None:
         for page in loop(self.first, self.stop):
-            column = minimum(maximum(page * PAGE_TOKENS + shift, 0), width - PAGE_TOKENS)
             at = scores + (page - self.first) * PAGE_TOKENS
-            if task.by_distance == "bias":
-                at.store(fma((task.table[head] + column).load(PAGE_TOKENS), LOG2_E, at.load(PAGE_TOKENS)))
-                continue
-            query, keys = task.query(row).view(F32), self.block.keys(page).view(F32)
-            of_key, of_query = (Variable(zeros(F32, PAGE_TOKENS)) for _ in "ab")
+            at.store(fma(self._by_distance(row, page, 1).load(PAGE_TOKENS), LOG2_E, at.load(PAGE_TOKENS)))
+
+    def _add_disentangled(self, rows: int) -> None:
+        """The rows go through the table together, since neighbours read nearly the same lines of it."""
+        task, dim, width, lanes = self.task, self.layout.key_dim, self.task.table.stride, self.dot.lanes
+        columns = range(0, PAGE_TOKENS, lanes)
+        for page in loop(self.first, self.stop):
+            tables = [self._by_distance(self.row + index, page, 2 * dim).held() for index in range(rows)]
+            keys, totals = self.block.keys(page).view(F32), self.dot.sums(rows, len(columns))
             for channel in loop(dim):
-                both = task.table[(head * dim + channel) * 2] + column
-                of_key.set(fma((keys + channel * PAGE_TOKENS).load(PAGE_TOKENS), both.load(PAGE_TOKENS), of_key))
-                of_query.set(fma(query[channel], (both + width).load(PAGE_TOKENS), of_query))
-            at.store(fma(of_key + of_query, task.factor(row)[0], at.load(PAGE_TOKENS)))
+                page_keys = [(keys + channel * PAGE_TOKENS + column).load(lanes) for column in columns]
+                for index, (table, sums) in enumerate(zip(tables, totals, strict=True)):
+                    query = task.query(self.row + index).view(F32)[channel]
+                    for column, key, total in zip(columns, page_keys, sums, strict=True):
+                        for_key, for_query = ((table + (2 * channel + n) * width + column).load(lanes) for n in (0, 1))
+                        total.set(pinned(fma(query, for_query, fma(key, for_key, total))))
+            for index, sums in enumerate(totals):
+                for column, total in zip(columns, sums, strict=True):
+                    at = self.scores[index] + (page - self.first) * PAGE_TOKENS + column
+                    at.store(fma(total, task.factor(self.row + index)[0], at.load(lanes)))
 
     def _weigh(self, rows: int) -> None:
         task, dot, layout = self.task, self.dot, self.layout
