@@ -14,7 +14,7 @@ from fourfold.backends.cpu import compiler
 from fourfold.backends.cpu.kernels.step import STEP_WORDS, Job, Thread, now, relax, wait
 from fourfold.backends.cpu.language.control import loop, when, while_
 from fourfold.backends.cpu.language.pointers import Pointer, local
-from fourfold.backends.cpu.language.values import ADDRESS, I64, VOID, Variable, current
+from fourfold.backends.cpu.language.values import ADDRESS, I64, VOID, Variable, current, round_up
 from fourfold.backends.cpu.memory import allocate
 from fourfold.backends.cpu.target import Target
 
@@ -105,7 +105,7 @@ class Team:
                 self._helpers += 1
                 threading.Thread(target=self._help, args=(self._helpers,), name="fourfold", daemon=True).start()
             if scratch_bytes > self._scratch_bytes:
-                size = -(-scratch_bytes // 4096) * 4096
+                size = round_up(scratch_bytes, 4096)
                 self._scratch, self._scratch_bytes = allocate(self._threads * size), size
                 self._scratch_address = self._scratch.ctypes.data
             job = self._job

@@ -1,9 +1,23 @@
 """Sums along a row, and the product of two."""
 
+from functools import reduce
+from operator import mul
+
 from fourfold.backends.cpu.kernels.step import Matrix, Table, Thread, kernel
-from fourfold.backends.cpu.language.control import vectors
+from fourfold.backends.cpu.language.control import loop, vectors
 from fourfold.backends.cpu.language.pointers import Pointer
-from fourfold.backends.cpu.language.values import F32, Value, Variable, current, fma, select, zeros
+from fourfold.backends.cpu.language.values import (
+    F32,
+    Value,
+    Variable,
+    current,
+    fma,
+    intrinsic,
+    maximum,
+    select,
+    value,
+    zeros,
+)
 
 SUM_LANES = 32  # several registers wide, so that a sum does not wait on each addition
 
@@ -24,11 +38,30 @@ def variance(x: Pointer, width: Value, mean: Value) -> Value:
     return squares.sum() / width.to(F32)
 
 
-def dot(x: Pointer, y: Pointer, width: Value) -> Value:
+def sum_of_products(width: Value, *factors: Pointer) -> Value:
     total = Variable(zeros(F32, SUM_LANES))
     for column, mask in vectors(width, SUM_LANES):
-        total.set(fma((x + column).load(SUM_LANES, mask), (y + column).load(SUM_LANES, mask), total))
+        *others, last = ((factor + column).load(SUM_LANES, mask) for factor in factors)
+        total.set(fma(reduce(mul, others), last, total))
     return total.sum()
+
+
+def softmax(x: Pointer, count: Value) -> None:
+    """In place, for a few numbers."""
+    highest = Variable(x[0])
+    for index in loop(count):
+        highest.set(maximum(x[index], highest))
+    for index in loop(count):
+        x[index] = intrinsic("exp", x[index] - highest)
+    divide_by_sum(x, value(1), count, value(0.0))
+
+
+def divide_by_sum(x: Pointer, stride: Value, count: Value, guard: Value) -> None:
+    total = Variable(0.0)
+    for index in loop(count):
+        total += x[index * stride]
+    for index in loop(count):
+        x[index * stride] /= total + guard
 
 
 @kernel

@@ -1,10 +1,11 @@
 """The kernels of AltUp's streams, of sparse gates and of Gemma 4's router."""
 
-from fourfold.backends.cpu.kernels.arithmetic import dot, mean_of, variance
+from fourfold.backends.cpu.kernels.arithmetic import mean_of, softmax, sum_of_products, variance
 from fourfold.backends.cpu.kernels.functions import ACTIVATIONS
+from fourfold.backends.cpu.kernels.ranking import Best, rank
 from fourfold.backends.cpu.kernels.step import Float, Floats, Matrix, Table, Thread, given, kernel
-from fourfold.backends.cpu.language.control import either, loop, vectors, when
-from fourfold.backends.cpu.language.values import F32, I32, Value, Variable, constant, current, fma, intrinsic, maximum
+from fourfold.backends.cpu.language.control import either, loop, vectors
+from fourfold.backends.cpu.language.values import F32, Value, current, fma, intrinsic, maximum
 from fourfold.spec import Activation
 
 
@@ -12,7 +13,7 @@ from fourfold.spec import Activation
 def rescale(thread: Thread, rows: Table, width: Value, x: Matrix, like: Matrix, floor: Float, out: Matrix) -> None:
     lanes = current.target.lanes
     for row in thread.share_rows(rows.count, width):
-        own, wanted = (dot(each[row], each[row], width) / width.to(F32) for each in (x, like))
+        own, wanted = (sum_of_products(width, each[row], each[row]) / width.to(F32) for each in (x, like))
         factor = intrinsic("sqrt", wanted / maximum(floor, own))
         for column in loop(0, width, lanes):
             (out[row] + column).store((x[row] + column).load(lanes) * factor)
@@ -74,24 +75,13 @@ def sparse_gate(
 def route_by_softmax(
     thread: Thread, rows: Table, experts: Value, chosen: Value, logits: Matrix, scales: Floats, out: Matrix
 ) -> None:
-    lanes = current.target.lanes
-    for row in thread.share_rows(rows.count, experts * experts // lanes):
-        scores, ids, shares = logits[row], out[row], out[row] + chosen
-        found, peak = Variable(0), Variable(float("-inf"))
+    for row in thread.share_rows(rows.count, 16 * experts):
+        best, ids, shares = Best(thread.scratch, chosen), out[row], out[row] + chosen
         for expert in loop(experts):
-            own, better = scores[expert], Variable(0)
-            for column, mask in vectors(experts, lanes):
-                others = (scores + column).load(lanes)
-                earlier = constant(I32, range(lanes)) < (expert - column).to(I32)
-                beats = (others > own) | (others.equals(own) & earlier)
-                better += intrinsic("ctpop", (beats if mask is None else beats & mask).bits())
-            with when((better < chosen) & (found < chosen)):  # nothing beats a NaN, so too many may qualify
-                ids[found], shares[found] = expert.to(F32), own
-                peak.set(maximum(own, peak))
-                found += 1
-        total = Variable(0.0)
+            best.offer(rank(logits[row][expert]), expert)
+        best.trim()
         for place in loop(chosen):
-            shares[place] = intrinsic("exp", shares[place] - peak)
-            total += shares[place]
+            ids[place], shares[place] = best.ids[place], logits[row][best.ids[place]]
+        softmax(shares, chosen)
         for place in loop(chosen):
-            shares[place] = shares[place] / total * scales[ids[place].to(I32)]
+            shares[place] *= scales[best.ids[place]]

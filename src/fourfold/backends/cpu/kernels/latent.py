@@ -1,13 +1,12 @@
 """The kernels round a converted decoder's attention to its global cache."""
 
-from fourfold.backends.cpu.kernels.functions import LOG2_E, exp2, widen_bfloat16
+from fourfold.backends.cpu.kernels.arithmetic import sum_of_products
+from fourfold.backends.cpu.kernels.functions import LOG2_E, exp2
 from fourfold.backends.cpu.kernels.step import Bytes, Float, Floats, Matrix, Table, Thread, kernel
+from fourfold.backends.cpu.kernels.stored.floats import widened
+from fourfold.backends.cpu.kernels.stored.strips import BITS
 from fourfold.backends.cpu.language.control import loop, vectors, when
-from fourfold.backends.cpu.language.pointers import Pointer
 from fourfold.backends.cpu.language.values import (
-    F16,
-    F32,
-    I16,
     I32,
     Value,
     Variable,
@@ -17,11 +16,9 @@ from fourfold.backends.cpu.language.values import (
     maximum,
     minimum,
     select,
-    zeros,
 )
 
 _ROWS = 16  # of a task, for which one head's weights stay in the processor's cache
-_SUM_LANES = 16
 _UNSEEN = -1e30
 
 
@@ -42,7 +39,7 @@ def map_heads(
     dtype: str,
 ) -> None:
     """The sums stay in the output, so that a lone token reads the weights once, in the order in which they lie."""
-    lanes, weight = current.target.lanes, table.view({"float32": F32, "float16": F16, "bfloat16": I16}[dtype])
+    lanes, line_bytes = current.target.lanes, outputs * (BITS[dtype] // 8)
     for task in thread.share(ceil_div(rows.count, _ROWS) * heads):
         head, first = task % heads, task // heads * _ROWS
         for row in loop(first, minimum(first + _ROWS, rows.count)):
@@ -51,20 +48,12 @@ def map_heads(
                 (sums + column).store((bias + head * outputs + column).load(lanes, mask), mask)
             for start in loop(0, inputs, unroll):
                 factors = [source[start + step].spread(lanes) for step in range(unroll)]
-                lines = [weight + (head * inputs + start + step) * outputs for step in range(unroll)]
+                lines = [table + (head * inputs + start + step) * line_bytes for step in range(unroll)]
                 for column, mask in vectors(outputs, lanes):
                     total = (sums + column).load(lanes, mask)
                     for factor, line in zip(factors, lines, strict=True):
-                        stored = (line + column).load(lanes, mask)
-                        total = fma(factor, widen_bfloat16(stored) if dtype == "bfloat16" else stored.to(F32), total)
+                        total = fma(factor, widened(dtype, line, column, mask), total)
                     (sums + column).store(total, mask)
-
-
-def _dot(a: Pointer, b: Pointer, dim: Value) -> Value:
-    total = Variable(zeros(F32, _SUM_LANES))
-    for channel, mask in vectors(dim, _SUM_LANES):
-        total.set(fma((a + channel).load(_SUM_LANES, mask), (b + channel).load(_SUM_LANES, mask), total))
-    return total.sum()
 
 
 @kernel
@@ -95,9 +84,9 @@ def blend(
             at, reads, place = head * dim, places.view(I32)[head] >= 0, maximum(places.view(I32)[head], 0)
             distant = Variable(_UNSEEN)
             with when(reads):
-                common = fma(_dot(plain[row] + at, far_key + place * dim, dim), scale, far_bias[place])
+                common = fma(sum_of_products(dim, plain[row] + at, far_key + place * dim), scale, far_bias[place])
                 distant.set(far_totals[row][place] + common)
-            sink = select(sees_sink, _dot(q[row] + at, sink_key + at, dim) * scale, _UNSEEN)
+            sink = select(sees_sink, sum_of_products(dim, q[row] + at, sink_key + at) * scale, _UNSEEN)
             totals = [near[row][heads * dim + head], sink, distant.get()]
             highest = maximum(maximum(totals[0], totals[1]), totals[2])
             shares = [exp2((total - highest).spread(lanes) * LOG2_E) for total in totals]

@@ -1,6 +1,7 @@
 """The mechanisms of Gemma 3n and Gemma 4."""
 
 from fourfold.backends.cpu.kernels import gemma
+from fourfold.backends.cpu.kernels.ranking import Best
 from fourfold.backends.cpu.lowering.core import Lowering, lowers
 from fourfold.backends.plan import Step
 
@@ -34,4 +35,5 @@ def _correct_streams(lowering: Lowering, step: Step) -> None:
 @lowers("route_by_softmax")
 def _route_by_softmax(lowering: Lowering, step: Step) -> None:
     logits, chosen, scales = step.arguments["logits"], step.arguments["chosen"], lowering.weight(step, "scales")
+    lowering.need_scratch(4 * Best.words(chosen))
     lowering.call(gemma.route_by_softmax, lowering.rows(logits.rows), logits.width, chosen, logits, scales, step.output)

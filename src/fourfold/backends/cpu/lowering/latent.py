@@ -12,8 +12,7 @@ from fourfold.backends.plan import Step
 
 
 def _integers(lowering: Lowering, numbers: Iterable[int]) -> int:
-    key = "integers", *numbers
-    return lowering.constants.setdefault(key, np.array(key[1:], np.int32)).ctypes.data
+    return lowering.constant(np.array(list(numbers), np.int32))
 
 
 @lowers("map_heads")

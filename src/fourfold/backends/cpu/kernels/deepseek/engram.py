@@ -1,6 +1,7 @@
 """Engram: hashing the last few tokens into rows of a table that may be on disk, and gating what they give."""
 
-from fourfold.backends.cpu.kernels.deepseek.streams import LANES, rms, sum_of_products
+from fourfold.backends.cpu.kernels.arithmetic import SUM_LANES, sum_of_products
+from fourfold.backends.cpu.kernels.deepseek.streams import rms
 from fourfold.backends.cpu.kernels.functions import sigmoid
 from fourfold.backends.cpu.kernels.step import Bytes, Float, Floats, Matrix, Table, Thread, kernel
 from fourfold.backends.cpu.kernels.stored.floats import read_row
@@ -71,6 +72,6 @@ def engram_gate(
         sizes = rms(stream, width, eps) * rms(key, width, eps) * intrinsic("sqrt", width.to(F32))
         agreement = sum_of_products(width, query_weight + start, key_weight + start, stream, key) / sizes
         gate = sigmoid(intrinsic("copysign", intrinsic("sqrt", maximum(1e-6, abs(agreement))), agreement))
-        for column, mask in vectors(width, LANES):
-            total = fma((values + column).load(LANES, mask), gate, (stream + column).load(LANES, mask))
+        for column, mask in vectors(width, SUM_LANES):
+            total = fma((values + column).load(SUM_LANES, mask), gate, (stream + column).load(SUM_LANES, mask))
             (out[row] + start + column).store(total, mask)

@@ -1,6 +1,6 @@
 """Chooses each token's experts."""
 
-from fourfold.backends.cpu.kernels.deepseek.streams import softmax
+from fourfold.backends.cpu.kernels.arithmetic import softmax
 from fourfold.backends.cpu.kernels.functions import sigmoid
 from fourfold.backends.cpu.kernels.ranking import Best, rank
 from fourfold.backends.cpu.kernels.step import Float, Floats, Matrix, Table, Thread, kernel

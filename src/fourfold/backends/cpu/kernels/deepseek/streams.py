@@ -1,24 +1,13 @@
 """Hyper-connections: the weights with which a token's streams are read and mixed, and the mixing."""
 
 from collections.abc import Callable
-from functools import reduce
-from operator import mul
 
+from fourfold.backends.cpu.kernels.arithmetic import SUM_LANES, divide_by_sum, softmax, sum_of_products
 from fourfold.backends.cpu.kernels.functions import sigmoid
 from fourfold.backends.cpu.kernels.step import Float, Floats, Matrix, Table, Thread, given, kernel
 from fourfold.backends.cpu.language.control import either, loop, vectors
 from fourfold.backends.cpu.language.pointers import Pointer
-from fourfold.backends.cpu.language.values import F32, Value, Variable, fma, intrinsic, maximum, select, value, zeros
-
-LANES = 32  # several registers wide, so that a sum does not wait on each addition
-
-
-def sum_of_products(width: Value, *factors: Pointer) -> Value:
-    total = Variable(zeros(F32, LANES))
-    for column, mask in vectors(width, LANES):
-        *others, last = ((factor + column).load(LANES, mask) for factor in factors)
-        total.set(fma(reduce(mul, others), last, total))
-    return total.sum()
+from fourfold.backends.cpu.language.values import F32, Value, Variable, fma, intrinsic, select, value, zeros
 
 
 def rms(x: Pointer, width: Value, eps: Value) -> Value:
@@ -56,30 +45,13 @@ def stream_weights(
         for turn in loop(2 * iterations - 1):  # columns, then rows and columns in turn
             across = (turn % 2).equals(1)
             for line in loop(count):
-                _normalize(mixing + select(across, line * count, line), select(across, 1, count), count, guard)
-
-
-def softmax(x: Pointer, count: Value) -> None:
-    highest = Variable(x[0])
-    for index in loop(count):
-        highest.set(maximum(x[index], highest))
-    for index in loop(count):
-        x[index] = intrinsic("exp", x[index] - highest)
-    _normalize(x, value(1), count, value(0.0))
-
-
-def _normalize(x: Pointer, stride: Value, count: Value, guard: Value) -> None:
-    total = Variable(0.0)
-    for index in loop(count):
-        total += x[index * stride]
-    for index in loop(count):
-        x[index * stride] /= total + guard
+                divide_by_sum(mixing + select(across, line * count, line), select(across, 1, count), count, guard)
 
 
 def _blend(x: Pointer, weight: Callable[[Value], Value], count: Value, width: Value, mask: Value | None) -> Value:
-    total = Variable(zeros(F32, LANES))
+    total = Variable(zeros(F32, SUM_LANES))
     for stream in loop(count):
-        total.set(fma((x + stream * width).load(LANES, mask), weight(stream), total))
+        total.set(fma((x + stream * width).load(SUM_LANES, mask), weight(stream), total))
     return total.get()
 
 
@@ -90,7 +62,7 @@ def read_streams(
     """With no weights, their mean."""
     for row in thread.share_rows(rows.count, count * width):
         for weighted in either(given(weights)):
-            for column, mask in vectors(width, LANES):
+            for column, mask in vectors(width, SUM_LANES):
                 weight = weights[row].__getitem__ if weighted else lambda _: value(1.0)
                 total = _blend(x[row] + column, weight, count, width, mask)
                 (out[row] + column).store(total if weighted else total / count.to(F32), mask)
@@ -103,8 +75,7 @@ def write_streams(
     for task in thread.share_rows(rows.count * count, count * width):
         row, target = task // count, task % count
         share, mixing = weights[row][count + target], weights[row] + 2 * count + target
-        for column, mask in vectors(width, LANES):
+        for column, mask in vectors(width, SUM_LANES):
             mixed = _blend(x[row] + column, lambda source: mixing[source * count], count, width, mask)  # noqa: B023
-            (out[row] + target * width + column).store(
-                fma((update[row] + column).load(LANES, mask), share, mixed), mask
-            )
+            mixed = fma((update[row] + column).load(SUM_LANES, mask), share, mixed)
+            (out[row] + target * width + column).store(mixed, mask)
