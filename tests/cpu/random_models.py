@@ -9,6 +9,7 @@ import torch
 
 from fourfold import spec as s
 from fourfold.batch import Batch, Span, pages_for
+from fourfold.model import Transformer
 from fourfold.storage import digest
 
 ARCHITECTURES = ["encoder", "decoder", "encoder-decoder", "causal-encoder-decoder"]
@@ -17,15 +18,16 @@ ARCHITECTURES = ["encoder", "decoder", "encoder-decoder", "causal-encoder-decode
 @dataclass
 class RandomCheckpoint:
     spec: s.ModelSpec
+    dtype: torch.dtype = torch.float32
     source = "a random model"
     tokenizer = mapped = None
     in_place = False
 
     @property
     def fingerprint(self):
-        return digest(self.spec)
+        return digest(self.spec, self.dtype)
 
-    def weights(self, shapes):
+    def weights(self, shapes, join=None):
         generator = torch.Generator().manual_seed(0)
 
         def draw(name, shape):
@@ -34,20 +36,48 @@ class RandomCheckpoint:
                 return noise / shape[1] ** 0.5 if name.endswith("weight") else noise
             return 0.2 * noise + name.endswith("weight")
 
-        return {name: draw(name, shape) for name, shape in shapes.items()}
+        return {name: draw(name, shape).to(self.dtype) for name, shape in shapes.items()}
 
 
-def random_spec(architecture, seed):
-    pick = random.Random(f"{architecture} {seed}").choice
-    width, vocabulary = pick([24, 50, 64, 77, 130]), pick([33, 64, 201])
+@dataclass
+class RandomAdapter:
+    spec: s.ModelSpec
+    rank: int
+    source = "a random adapter"
+
+    @property
+    def fingerprint(self):
+        return digest(self.rank)
+
+    def updates(self):
+        generator, shapes = torch.Generator().manual_seed(0), Transformer.unallocated(self.spec).shapes()
+        return {
+            name.removesuffix(".weight"): tuple(
+                0.5 * torch.randn(size, generator=generator) / size[1] ** 0.5
+                for size in ((self.rank, shape[1]), (shape[0], self.rank))
+            )
+            for name, shape in shapes.items()
+            if ".layers." in name and name.endswith((".input.weight", ".output.weight"))
+        }
+
+
+def random_spec(architecture, seed, odd=False, head_dims=((9, 20), (32, 32))):
+    """If `odd`, sizes are any at all. `head_dims` are few, since each pair compiles its own attention."""
+    chance = random.Random(f"{architecture} {seed}")
+    pick = chance.choice
+
+    def size(*usual):
+        return chance.randint(min(usual) // 3 + 1, 2 * max(usual)) if odd else pick(usual)
+
+    width, vocabulary = size(24, 50, 64, 77, 130), size(33, 64, 201)
     norm = s.Norm(pick(["layer", "rms"]), 1e-5, offset=pick([0.0, 1.0]))
     norm = s.Norm("layer", 1e-5, bias=True) if pick([True, False]) else norm
     norms = pick([s.Norms(input=norm), s.Norms(total=norm), s.Norms(input=norm, output=norm)])
-    kv_heads, sharing = pick([1, 2, 3]), pick([1, 2, 7])
+    kv_heads, sharing = size(1, 2, 3), size(1, 2, 7)
 
     def keys(positional=True):
-        key_dim, value_dim = pick([(9, 20), (32, 32)])  # few, since each pair compiles its own attention
-        pairs = pick([0, 2, key_dim // 2]) if positional else 0
+        key_dim, value_dim = pick(head_dims)
+        pairs = pick([0, min(2, key_dim // 2), key_dim // 2]) if positional else 0
         rotary = s.Rotary(tuple(0.6**i for i in range(pairs)), pick([1.0, 1.1])) if pairs else None
         return s.Keys(kv_heads, key_dim, value_dim, rotary, pick([None, s.Norm("rms", 1e-6)]))
 
@@ -56,7 +86,7 @@ def random_spec(architecture, seed):
 
     def layer(*sources, cross=None):
         activation = pick(["gelu", "gelu_tanh", "relu", "silu"])
-        feed_forward = s.FeedForward(pick([17, 96, 150]), activation, norms, pick([True, False]), pick([True, False]))
+        feed_forward = s.FeedForward(size(17, 96, 150), activation, norms, pick([True, False]), pick([True, False]))
         return s.Layer(attention(*sources), feed_forward, cross and attention(cross))
 
     def stack(layers, bidirectional, embedded=True):
@@ -67,9 +97,9 @@ def random_spec(architecture, seed):
     def own(*visibilities):
         return [layer(s.Source(keys(), visibility)) for visibility in visibilities]
 
-    window, parts = s.Visibility(pick([3, 20, 300]), 0), {}
+    window, parts = s.Visibility(size(3, 20, 300), 0), {}
     if architecture in ("encoder", "encoder-decoder"):
-        parts["encoder"] = stack(own(s.Visibility(pick([2, 40]), pick([5, 33])), s.FULL), True)
+        parts["encoder"] = stack(own(s.Visibility(size(2, 40), size(5, 33)), s.FULL), True)
     if architecture == "decoder":
         parts["decoder"] = stack(own(window, s.CAUSAL), False)
     if architecture == "encoder-decoder":

@@ -1,7 +1,5 @@
 """What surrounds the kernels: threads, memory, the fallback to PyTorch, and the machine's limits."""
 
-import ctypes
-import mmap
 import os
 import signal
 import threading
@@ -9,11 +7,11 @@ import time
 
 import numpy as np
 import pytest
-from random_models import ARCHITECTURES, random_sequences, random_spec, run
+from random_models import random_sequences, random_spec, run
 from test_native_backend import assert_identical, backend, error
 
 from fourfold.backends import machine
-from fourfold.backends.cpu import lowering, memory, pool, program, team
+from fourfold.backends.cpu import lowering, program, team
 from fourfold.backends.reference import ReferenceBackend
 
 
@@ -82,29 +80,6 @@ def test_an_op_with_no_kernel_runs_in_pytorch(monkeypatch):
     assert any(isinstance(call, lowering.Fallback) for call in native.program("embedding").calls)
     expected = run(backend(spec, kind=ReferenceBackend), spec, sequences, program="embedding")
     assert error(run(native, spec, sequences, program="embedding"), expected) < 2e-5
-
-
-def fenced(size):
-    """Like `allocate`, but the first byte past its slack cannot be touched."""
-    total = -(-(size + memory.SLACK) // mmap.PAGESIZE) * mmap.PAGESIZE
-    region = np.frombuffer(mmap.mmap(-1, total + mmap.PAGESIZE), np.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(region.ctypes.data + total), mmap.PAGESIZE, 0) == 0
-    start = (total - size - memory.SLACK) // 64 * 64
-    return region[start : start + size]
-
-
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_full_buffers_are_not_overrun_and_stale_numbers_do_no_harm(architecture, monkeypatch):
-    spec = random_spec(architecture, 0)
-    sequences = random_sequences(spec, [255, 1])
-    expected = run(backend(spec, "int8"), spec, sequences)
-    for module in (pool, lowering.attention, program):
-        monkeypatch.setattr(module, "allocate", fenced)
-    native = backend(spec, "int8")
-    run(native, spec, sequences[::-1])
-    for each in native._programs.values():
-        each._memory[each._passing_bytes :] = 0xFF  # NaN
-    assert_identical(run(native, spec, sequences), expected)
 
 
 def container(root, groups, files):

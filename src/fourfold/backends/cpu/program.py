@@ -1,5 +1,7 @@
 """A lowered plan bound to memory: a buffer for each value, and the table of steps that the team walks."""
 
+import inspect
+import math
 import struct
 import time
 from array import array
@@ -78,49 +80,54 @@ class Program:
         return self._array(self.lowering.view(value), value.width, rows)
 
     def _bind(self, capacity: dict[Rows, int]) -> None:
-        """Give each value a buffer, reusing those of values that no later call reads."""
+        """Make room for that many rows of each kind, and write each step's words."""
         self._capacity = dict.fromkeys(capacity, 0)  # so that an interruption leaves nothing half bound
-        result, target = self.lowering.result, self.lowering.target
-        last_use = {view.value: index for index, call in enumerate(self.calls) for view in _views(call)}
-        # A thread that has fallen behind reads these to learn that its step is over, so they are never reused.
-        last_use |= dict.fromkeys([*self.lowering.tables, *self._kept], len(self.calls))
-        free: dict[int, list[int]] = defaultdict(list)
-        self._offsets: dict[Value, int] = {}
         passing_pages = round_up(capacity["tokens"] // PAGE_TOKENS + capacity["sequences"], SHELF)
-        end = self._passing_bytes = passing_pages * self.lowering.passing_page_bytes
-        for index, call in enumerate(self.calls):
-            sizes = {
-                view.value: 4 * capacity[_room(view.value.rows)] * _stride(view.value) + SLACK for view in _views(call)
-            }
-            for value, size in sizes.items():
-                if value not in self._offsets:
-                    self._offsets[value], end = (free[size].pop(), end) if free[size] else (end, end + size)
-            for value, size in sizes.items():
-                if last_use[value] == index:
-                    free[size].append(self._offsets[value])
-        self._memory = allocate(end)
+        self._passing = allocate(passing_pages * self.lowering.passing_page_bytes)
+        self._passing_base = np.array([self._passing.ctypes.data], np.int64)
+        values = {view.value for call in self.calls for view in _views(call)}
+        self._buffers = self._place({value: (capacity[_room(value.rows)], _stride(value)) for value in values})
+        self._addresses = {value: buffer.ctypes.data for value, buffer in self._buffers.items()}
         self._pointers: list[NDArray[np.int64]] = []  # kept alive for the kernels
-        self._base, self._steps = self._memory.ctypes.data, np.zeros((len(self.calls), STEP_WORDS), np.int64)
-        self._passing_base = np.array([self._base], np.int64)
-        coming = (0,) * COMING_WORDS
+        self._steps, coming = np.zeros((len(self.calls), STEP_WORDS), np.int64), (0,) * COMING_WORDS
         for words, call in zip(self._steps[::-1], self.calls[::-1], strict=True):
             if isinstance(call, Call):
                 words[-COMING_WORDS:], coming = coming, call.matrix or coming
+                kernel = compiler.address(call.kernel, self.lowering.target, **call.options)
                 arguments = [word for argument in call.arguments for word in self._words(argument)]
-                words[: 1 + len(arguments)] = compiler.address(call.kernel, target, **call.options), *arguments
-        self._steps_address = self._steps.ctypes.data
+                words[: 1 + len(arguments)] = kernel, *arguments
+        self._steps_address, result = self._steps.ctypes.data, self.lowering.result
         self._result_rows: Rows = result.value.rows if result else "tokens"
         self._result = np.empty((0, 0), np.float32)
         if result:
             self._result = self._array(result, result.value.width, capacity[self._result_rows])
         self._capacity = capacity
 
+    def _place(self, shapes: dict[Value, tuple[int, int]]) -> dict[Value, NDArray[np.float32]]:
+        """Give each value a buffer, reusing those of values that no later call reads."""
+        last_use = {view.value: index for index, call in enumerate(self.calls) for view in _views(call)}
+        # A thread that has fallen behind reads these to learn that its step is over, so they are never reused.
+        last_use |= dict.fromkeys([*self.lowering.tables, *self._kept], len(self.calls))
+        free: dict[int, list[int]] = defaultdict(list)
+        offsets: dict[Value, int] = {}
+        end = 0
+        for index, call in enumerate(self.calls):
+            sizes = {view.value: 4 * math.prod(shapes[view.value]) + SLACK for view in _views(call)}
+            for value, size in sizes.items():
+                if value not in offsets:
+                    offsets[value], end = (free[size].pop(), end) if free[size] else (end, end + size)
+            for value, size in sizes.items():
+                if last_use[value] == index:
+                    free[size].append(offsets[value])
+        memory = allocate(end)
+        return {value: np.ndarray(shapes[value], np.float32, memory, offset) for value, offset in offsets.items()}
+
     def _words(self, argument: Any) -> tuple[int, ...]:
         match argument:
             case int():
                 return (argument,)
             case View(value, start):
-                return self._base + self._offsets[value] + 4 * start, _stride(value)
+                return self._addresses[value] + 4 * start, _stride(value)
             case float():
                 return struct.unpack("i", struct.pack("f", argument))
             case Pointers(views):
@@ -131,12 +138,9 @@ class Program:
         return argument
 
     def _array(self, view: View, width: int, rows: int) -> NDArray[np.float32]:
-        whole = np.ndarray((rows, _stride(view.value)), np.float32, self._memory, self._offsets[view.value])
-        return whole[:, view.start : view.start + width]
+        return self._buffers[view.value][:rows, view.start : view.start + width]
 
     def _run_in_pytorch(self, call: Any, batch: Batch) -> None:
-        import inspect
-
         import torch
 
         from fourfold.model.ops import OPS
@@ -144,9 +148,8 @@ class Program:
         def tensor(item: Value | Weight) -> torch.Tensor:
             if isinstance(item, Value):
                 return torch.from_numpy(self._array(call.views[item], item.width, sum(batch.lengths(item.rows))))
-            return torch.tensor(self.lowering.bundle.arrays[f"floats {item.name}"].bytes.view(np.float32)).view(
-                item.shape
-            )
+            stored = self.lowering.bundle.arrays[f"floats {item.name}"].bytes
+            return torch.tensor(stored.view(np.float32)).view(item.shape)
 
         op, arguments = OPS[call.step.op], map_arguments(call.step.arguments, Value | Weight, tensor)
         if "batch" in inspect.signature(op).parameters:
