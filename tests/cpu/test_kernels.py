@@ -91,7 +91,7 @@ def hard_rows(count, width, cpu):
     noise = torch.randn(count, width, generator=generator)
     kinds = [noise.abs() * 0 + 1, noise.abs() * 0 - 1, noise.sign(), noise * (noise.abs() > 2), noise]
     rotated = torch.stack([kinds[row % len(kinds)][row] for row in range(count)])
-    return rotated, rotated @ packing.rotate(torch.eye(width), cpu.lanes).T
+    return rotated, rotated @ packing.rotate(torch.eye(width), cpu.lanes)
 
 
 @each_target
@@ -99,7 +99,7 @@ def hard_rows(count, width, cpu):
 def test_p13_integer_sums_are_exact_at_the_extremes(cpu, rows):
     """Without VNNI, byte products added in pairs saturate at 16 bits. Nothing that we quantise may do so."""
     dot, width = Int8(cpu), 512
-    weight, _ = Rounder(dot, torch.zeros(width, 1))(hard_rows(64, width, cpu)[0])
+    weight, _ = Rounder(dot, torch.zeros(width, 1))(hard_rows(64, width, cpu)[0].T)
     prepared = prepare(cpu, hard_rows(rows, width, cpu)[1].numpy(), np.repeat(np.float32([1, 0]), width))
     prepared[:, :4].view(np.float32)[:] = 1
     runs = prepared[:, inputs.HEADER :].reshape(rows, width // 32, -1)
@@ -107,8 +107,8 @@ def test_p13_integer_sums_are_exact_at_the_extremes(cpu, rows):
     assert x.max() > 45
     if dot.narrow:
         x *= np.tile(runs[..., 32:].view(np.int16).repeat(2, axis=2), 8)
-    exact = x.reshape(rows, width) @ weight.numpy().T.astype(np.int64)
-    pieces = packing.lay_out(dot, [(weight, torch.ones(64), torch.zeros(64))])
+    exact = x.reshape(rows, width) @ weight.numpy().astype(np.int64)
+    pieces = packing.in_order([packing.lay_out(dot, weight, torch.ones(64), torch.zeros(64))])
     np.testing.assert_array_equal(multiply(cpu, prepared, pieces, width, 64), exact.astype(np.float32))
 
 
@@ -126,8 +126,8 @@ def test_int4_weights_keep_the_limits_of_16_bit_sums():
     dot = Int4(target.TARGETS["avx2"])
     rows = torch.zeros(3, 1024)
     rows[0, :32], rows[1, 100:164], rows[2] = 1, -1, torch.randn(1024, generator=torch.Generator().manual_seed(0))
-    rounded = Rounder(dot, torch.zeros(1024, 1))(rows)[0].float()
-    assert rounded.view(3, -1, dot.RUN, 2, 2).square().sum((2, 4)).max() <= dot.WEIGHT_LENGTH**2
+    rounded = Rounder(dot, torch.zeros(1024, 1))(rows.T)[0].T
+    assert rounded.reshape(3, -1, dot.RUN, 2, 2).square().sum((2, 4)).max() <= dot.WEIGHT_LENGTH**2
     assert dot.WEIGHT_LENGTH * dot.INPUT_LENGTH < 2**15
 
 

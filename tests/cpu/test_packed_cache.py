@@ -110,7 +110,7 @@ class _Silent(RandomCheckpoint):
     def change(self, projection):
         projection.zero_()
 
-    def weights(self, shapes):
+    def weights(self, shapes, join=None):
         found = super().weights(shapes)
         for name, tensor in found.items():
             if "attention.input." in name:

@@ -11,7 +11,7 @@ from fourfold.backends.plan import Plan, Step, Value, Weight, fuse, map_argument
 from fourfold.batch import Batch, Rows, Span
 from fourfold.model import KVCache, Transformer, ops
 
-# Ops run on shapes alone while they are traced. This batch's row counts differ, so a wrong kind of rows fails there.
+# Only shapes matter while ops are traced. This batch's row counts differ, so a wrong kind of rows fails there.
 _EXAMPLE = Batch([Span([0] * 3, read=range(2), source_length=3)])
 
 
@@ -19,7 +19,7 @@ def capture(model: Transformer, program: str) -> tuple[Plan, dict[str, Tensor]]:
     """The fused plan of one of the model's programs, and the weights that it names."""
     recorder, cache = _Recorder(model), KVCache()
     for owner, keys in model.spec.caches("source").items():  # written by an earlier step, not by this one
-        k, v = (torch.empty(3, keys.heads, dim, device="meta") for dim in (keys.key_dim, keys.value_dim))
+        k, v = (torch.zeros(3, keys.heads, dim) for dim in (keys.key_dim, keys.value_dim))
         cache.write(owner, k, v, _EXAMPLE, "tokens")
     with ops.intercepted(recorder.record), torch.no_grad():
         model(program, _EXAMPLE, cache)
@@ -35,6 +35,19 @@ def _rows(step: Step, count: int) -> Rows:
     rows: Rows = "sequences" if count == 1 else step.arguments.get("rows", inherited)
     assert [count] == _EXAMPLE.lengths(rows), f"{step.op} gives {count} rows, which are not {rows!r}"
     return rows
+
+
+def _example_result(op: Callable[..., Tensor | None], arguments: dict[str, Any]) -> Tensor | None:
+    """A tensor of the shape that the op gives. No weight is read.
+
+    The common ops run on zeros: PyTorch's meta device is far slower, and takes seconds to import what it needs.
+    """
+    if op.__name__ == "linear":
+        return torch.empty(len(arguments["x"]), len(arguments["weight"]))
+    if op.__name__ == "lookup":
+        return torch.empty(len(_EXAMPLE.tokens), arguments["table"].shape[1])
+    device = "cpu" if op.__module__ == ops.__name__ else "meta"
+    return op(**map_arguments(arguments, Tensor, lambda tensor: torch.zeros(tensor.shape, device=device)))
 
 
 class _Recorder:
@@ -56,7 +69,7 @@ class _Recorder:
             name = f"{step.op}({', '.join(str(getattr(item, 'name', item)) for item in step.arguments.values())})"
             self.known[folded] = Weight(name, tuple(folded.shape))
             return folded
-        result = op(**map_arguments(call.arguments, Tensor, lambda tensor: torch.empty(tensor.shape, device="meta")))
+        result = _example_result(op, call.arguments)
         output = None
         if result is not None:
             output = self.known[result] = Value(len(self.steps), _rows(step, len(result)), result.shape[1])

@@ -1,6 +1,7 @@
 """Holds PyTorch to a number of threads. Left alone it counts the host's cores, and not a container's share."""
 
 from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 
 import torch
@@ -14,3 +15,18 @@ def torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextmanager
+def workers(count: int) -> Iterator[Executor]:
+    """Threads that each run PyTorch by themselves.
+
+    Its own threads meet after every op, which is many times slower when one lacks a core, and how it divides a sum
+    among them changes the result.
+    """
+    with torch_threads(1):
+        pool = ThreadPoolExecutor(count, "fourfold-packing", initializer=torch.set_num_threads, initargs=(1,))
+        try:
+            yield pool
+        finally:
+            pool.shutdown(cancel_futures=True)

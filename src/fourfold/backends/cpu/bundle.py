@@ -26,6 +26,15 @@ from fourfold.spec import Precision
 
 Form = Literal["strips", "balance", "table", "floats", "bias", "disentangled"]
 
+# All that `bundling.py` imports, however indirectly, which a test checks. The fingerprint covers `families`.
+PACKING_CODE = (
+    *("spec", "batch.py", "model", "backends/calibration.txt", "backends/cpu/language"),
+    *(f"backends/{name}.py" for name in ("base", "calibration", "capture", "joined", "machine", "plan", "sample")),
+    *(f"backends/cpu/{name}.py" for name in ("bundle", "bundling", "memory", "packing", "rounding", "target")),
+    *(f"backends/cpu/kernels/{name}.py" for name in ("arithmetic", "dots", "functions", "inputs", "matmul")),
+    *("backends/threads.py", "backends/cpu/kernels/rowwise.py", "backends/cpu/kernels/step.py"),
+)
+
 
 @dataclass(frozen=True)
 class Array:
@@ -137,12 +146,9 @@ def open_bundle(
 
     def write(file: BinaryIO) -> None:
         from fourfold.backends.cpu.bundling import write_bundle
-        from fourfold.backends.threads import torch_threads
 
-        with torch_threads(min(threads, machine.cores())):
-            write_bundle(file, checkpoint, precision, target, adapter)
+        write_bundle(file, checkpoint, precision, target, min(threads, machine.cores()), adapter)
 
-    # Whole packages, and not a list of the files that matter, from which one could be left out.
-    code = storage.code_digest("spec", "batch.py", "model", "backends", "backends/calibration.txt")
+    code = storage.code_digest(*PACKING_CODE)
     key = storage.digest(checkpoint.fingerprint, adapter and adapter[0].fingerprint, precision, target, code)
     return Bundle(storage.cached("weights", key, write), checkpoint, precision, adapter[1] if adapter else None)

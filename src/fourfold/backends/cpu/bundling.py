@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Iterable
+from concurrent.futures import Executor
 from typing import Any, BinaryIO
 
 import torch
@@ -17,7 +18,9 @@ from fourfold.backends.cpu.bundle import Bundle, Form, array_name, forms, precis
 from fourfold.backends.cpu.kernels.dots import dot_for
 from fourfold.backends.cpu.memory import SLACK
 from fourfold.backends.cpu.target import Target
+from fourfold.backends.joined import Joined, whole
 from fourfold.backends.plan import Step
+from fourfold.backends.threads import workers
 from fourfold.batch import PAGE_TOKENS
 from fourfold.families import Adapter, Checkpoint
 from fourfold.model import Transformer
@@ -29,31 +32,34 @@ log = logging.getLogger("fourfold")
 
 @torch.no_grad()
 def write_bundle(
-    file: BinaryIO, checkpoint: Checkpoint, precision: Precision, target: Target, adapter: tuple[Adapter, Bundle] | None
+    file: BinaryIO,
+    checkpoint: Checkpoint,
+    precision: Precision,
+    target: Target,
+    threads: int,
+    adapter: tuple[Adapter, Bundle] | None,
 ) -> None:
-    inputs: dict[str, Inputs] = {}
+    """The bytes do not depend on the number of threads."""
     log.info("Packing %s. Later runs reuse the result.", (adapter[0] if adapter else checkpoint).source)
-    model = Transformer.pretrained(checkpoint)
+    model, plans = Transformer.unallocated(checkpoint.spec), {}
+    model.load_state_dict(checkpoint.weights(model.shapes(), join=Joined), assign=True)
     if adapter:
         model.adapt(adapter[0].updates())
-    elif dot_for(precision, target).integer:
-        inputs = calibrate(model, checkpoint)
-    writer, plans = _Writer(file, target, inputs), {}
-    for program in checkpoint.spec.programs:
-        steps, weights = capture(model, program)
-        plans[program] = json.dumps(plan.to_json(steps))
-        for step in steps:  # in the order of use, so that prefetching runs on from one matrix into the next
-            for argument, form in forms(step).items():
+    with workers(threads) as pool:
+        inputs = calibrate(model, checkpoint, pool) if dot_for(precision, target).integer and not adapter else {}
+        writer, shared = _Writer(file, target, inputs, pool), adapter[1].arrays if adapter else {}
+        for program in checkpoint.spec.programs:
+            steps, weights = capture(model, program)
+            plans[program] = json.dumps(plan.to_json(steps))
+            # In the order of use, so that prefetching runs on from one matrix into the next.
+            for step, argument, form in ((each, *item) for each in steps for item in forms(each).items()):
                 name = array_name(step, argument, form)
-                if name in writer.arrays or (adapter and name in adapter[1].arrays):
+                if name in writer.arrays or name in shared or stays_mapped(checkpoint, step, argument):
                     continue
-                if stays_mapped(checkpoint, step, argument):
-                    continue
-                tensor = weights[step.arguments[argument].name]
                 if form == "strips":
                     writer.strips(step, weights, "float32" if adapter else precision_of(step, precision))
                 else:
-                    writer.tensor(name, _in_form(tensor, form, step))
+                    writer.tensor(name, _in_form(whole(weights[step.arguments[argument].name]), form, step))
     index = json.dumps({"plans": plans, "arrays": writer.arrays}).encode()
     file.write(bytes(SLACK) + index + len(index).to_bytes(8, "little"))
 
@@ -72,26 +78,22 @@ def _in_form(tensor: Tensor, form: Form, step: Step) -> Tensor:
 
 
 class _Writer:
-    def __init__(self, file: BinaryIO, target: Target, inputs: dict[str, Inputs]) -> None:
-        self.file, self.target, self.inputs = file, target, inputs
+    def __init__(self, file: BinaryIO, target: Target, inputs: dict[str, Inputs], pool: Executor) -> None:
+        self.file, self.target, self.inputs, self.pool = file, target, inputs, pool
         self.arrays: dict[str, tuple[int, int, str, int]] = {}
 
     def strips(self, step: Step, weights: dict[str, Tensor], precision: Precision) -> None:
         given, dot = step.arguments, dot_for(precision, self.target)
-        weight, bias = weights[given["weight"].name], given["bias"] and weights[given["bias"].name]
+        weight, bias = (given[name] and whole(weights[given[name].name]) for name in ("weight", "bias"))
         inputs = self.inputs[given["weight"].name] if dot.integer else None
         if inputs:
             self.tensor(array_name(step, "weight", "balance"), packing.balance(inputs))
-        strips = packing.strips(dot, weight, bias, given["scale"], given.get("gated", False), inputs)
+        strips = packing.strips(dot, weight, bias, given["scale"], given.get("gated", False), inputs, self.pool.map)
         self._write(array_name(step, "weight", "strips"), precision, len(weight), strips)
 
     def tensor(self, name: str, tensor: Tensor) -> None:
-        self._write(
-            name,
-            str(tensor.dtype).removeprefix("torch."),
-            tensor.shape[-1],
-            [tensor.contiguous().view(torch.uint8).numpy()],
-        )
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        self._write(name, dtype, tensor.shape[-1], [tensor.contiguous().view(torch.uint8).numpy()])
 
     def _write(self, name: str, dtype: str, width: int, parts: Iterable[Any]) -> None:
         self.file.write(bytes(-self.file.tell() % 64))

@@ -5,8 +5,8 @@ ruin it. So the kernel first subtracts each input channel's mean, balances it ag
 blocks of channels by a Hadamard matrix, which leaves numbers that look normal. All three are undone here.
 """
 
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import cache, reduce
 
 import numpy as np
 import torch
@@ -19,10 +19,11 @@ from fourfold.backends.cpu.kernels.dots import INT4_LEVELS, Dot, Int4, Int8
 from fourfold.backends.cpu.kernels.inputs import BLOCK, mixed_blocks
 from fourfold.backends.cpu.kernels.matmul import BANK_COLUMNS, BANKS, STRIP
 from fourfold.backends.cpu.language.values import ceil_div
-from fourfold.backends.cpu.rounding import Rounder
+from fourfold.backends.cpu.rounding import Rounder, narrow_sums
 
-_CHUNK_VALUES = 1 << 21  # weights packed at a time, so that a large matrix is never copied whole
-Chunk = tuple[Tensor, Tensor, Tensor]  # whole strips' rows, padded, with each row's scale and bias
+_CHUNK_VALUES = 1 << 19  # weights packed at a time: few enough for the processor's cache
+_INT4_CODES = torch.bucketize(torch.arange(-128, 128), torch.tensor(INT4_LEVELS), out_int32=True)
+Chunk = tuple[Tensor, Tensor | None]  # some whole strips: their banks, and what any 16-bit sums start from
 
 
 def balance(inputs: Inputs) -> Tensor:
@@ -31,32 +32,39 @@ def balance(inputs: Inputs) -> Tensor:
 
 
 def strips(
-    dot: Dot, weight: Tensor, bias: Tensor | None, scale: float, gated: bool, inputs: Inputs | None
+    dot: Dot,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    gated: bool,
+    inputs: Inputs | None,
+    map: Callable[..., Iterable[Chunk]] = map,
 ) -> list[NDArray[np.uint8]]:
-    """The packed matrix, in pieces. Integer formats need `inputs`."""
+    """The packed matrix, in pieces. Integer formats need `inputs`. A pool's `map` shares out the work."""
     halves = 2 if gated else 1
     width, chunk = len(weight) // halves, max(1, _CHUNK_VALUES // weight.shape[1] // STRIP) * STRIP
     wholes = [t.unflatten(0, (halves, -1)) for t in (weight, torch.zeros(len(weight)) if bias is None else bias)]
-    parts = ([_interleave(t[:, start : start + chunk]).float() for t in wholes] for start in range(0, width, chunk))
-    if not isinstance(dot, Int8):
-        return lay_out(dot, ((_pad(rows, BLOCK), torch.full_like(biases, scale), biases) for rows, biases in parts))
-    assert inputs
     growth = BLOCK * mixed_blocks(ceil_div(weight.shape[1], BLOCK))  # what rotating both sides multiplies by
-    rounder = Rounder(dot, rotate(inputs.directions.T, dot.lanes).T / growth**0.5)
+    if isinstance(dot, Int8):
+        assert inputs
+        rounder = Rounder(dot, rotate(inputs.directions.T, dot.lanes) / growth**0.5)
 
-    def rounded(rows: Tensor, biases: Tensor) -> Chunk:
+    def pack(start: int) -> Chunk:
+        rows, biases = (_interleave(t[:, start : start + chunk]).float() for t in wholes)
+        if not inputs:
+            return lay_out(dot, _pad(rows, BLOCK).T, torch.full_like(biases, scale), biases)
         integers, units = rounder(rotate(rows / inputs.factor, dot.lanes))
-        return integers, units * (scale / growth), biases + scale * (rows @ inputs.mean)
+        return lay_out(dot, integers, units * (scale / growth), biases + scale * (rows @ inputs.mean))
 
-    return lay_out(dot, (rounded(*part) for part in parts))
+    return in_order(list(map(pack, range(0, width, chunk))))
 
 
 def rotate(rows: Tensor, lanes: int) -> Tensor:
-    """Pad and rotate, as the kernel does its inputs."""
-    blocks = _pad(rows, BLOCK).unflatten(1, (-1, BLOCK)) @ _hadamard(BLOCK)
-    mixed = mixed_blocks(blocks.shape[1])
-    blocks = (_hadamard(mixed) @ blocks.view(len(rows), mixed, -1)).view_as(blocks)
-    return blocks.unflatten(2, (-1, lanes)).transpose(1, 2).flatten(1)
+    """Pad and rotate each row, as the kernel does its inputs. They come back as columns."""
+    blocks = _pad(rows, BLOCK).T.unflatten(0, (-1, BLOCK))
+    blocks, mixed = torch.bmm(_hadamard(BLOCK).expand(len(blocks), -1, -1), blocks), mixed_blocks(len(blocks))
+    blocks = (_hadamard(mixed) @ blocks.view(mixed, -1)).view_as(blocks)
+    return blocks.unflatten(1, (-1, lanes)).transpose(0, 1).flatten(0, 2)
 
 
 @cache
@@ -64,31 +72,39 @@ def _hadamard(size: int) -> Tensor:
     return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), _hadamard(size // 2)) if size > 1 else torch.ones(1, 1)
 
 
-def lay_out(dot: Dot, chunks: Iterable[Chunk]) -> list[NDArray[np.uint8]]:
-    banked, run_starts = [], []
-    for rows, scales, biases in chunks:
-        starts = torch.zeros_like(scales)
-        if isinstance(dot, Int8):
-            starts = -dot.input_zero * rows.sum(1, dtype=torch.int32)
-            run_starts += [_run_starts(dot, rows)] if dot.narrow else []
-        columns = [_stored(dot, rows), scales[:, None], biases[:, None], starts[:, None]]
-        lines = torch.cat([each.contiguous().view(torch.int32) for each in columns], dim=1)
-        banked.append(lines.unflatten(0, (-1, BANKS, BANK_COLUMNS)).permute(1, 0, 3, 2).contiguous())
-    pieces = [*(banks[bank] for bank in range(BANKS) for banks in banked), *run_starts]
+def lay_out(dot: Dot, weights: Tensor, scales: Tensor, biases: Tensor) -> Chunk:
+    """`weights` is [padded inputs, the outputs of whole strips]. Each output has a scale and a bias."""
+    starts = -dot.input_zero * weights.sum(0).int() if isinstance(dot, Int8) else torch.zeros_like(scales)
+    lines = torch.cat([_steps(dot, weights), *(each.view(torch.int32)[None] for each in (scales, biases, starts))])
+    banks = lines.unflatten(1, (-1, BANKS, BANK_COLUMNS)).permute(2, 1, 0, 3).contiguous()
+    return banks, _run_starts(dot, weights) if isinstance(dot, Int8) and dot.narrow else None
+
+
+def in_order(chunks: list[Chunk]) -> list[NDArray[np.uint8]]:
+    pieces = [banks[bank] for bank in range(BANKS) for banks, _ in chunks]
+    pieces += [starts for _, starts in chunks if starts is not None]
     return [piece.numpy().view(np.uint8) for piece in pieces]
 
 
-def _stored(dot: Dot, rows: Tensor) -> Tensor:
+def _steps(dot: Dot, weights: Tensor) -> Tensor:
+    """[steps, outputs]: the four bytes that each output has in each step."""
     if isinstance(dot, Int4):
-        codes = torch.bucketize(rows, torch.tensor(INT4_LEVELS, dtype=torch.int8)).to(torch.uint8)
-        first, second = codes.unflatten(1, (-1, 2, 4)).unbind(2)
-        return (first | second << 4).flatten(1)
-    return rows.bfloat16() if dot.depth == 2 else rows
+        codes = _INT4_CODES.index_select(0, (weights + 128).int().flatten()).view_as(weights)
+        first, second = codes.unflatten(0, (-1, 2, 4)).unbind(1)
+        return _words((first | second << 4).flatten(0, 1), 4)
+    if isinstance(dot, Int8):
+        return _words(weights.int() & 255, 4)
+    return (weights.T.bfloat16() if dot.depth == 2 else weights.T).contiguous().view(torch.int32).T
 
 
-def _run_starts(dot: Int8, rows: Tensor) -> Tensor:
-    sums = rows.view(-1, STRIP, rows.shape[1] // (4 * dot.RUN), dot.RUN, 2, 2).sum((3, 5), dtype=torch.int32)
-    return (-dot.input_zero * sums).to(torch.int16).transpose(1, 2).contiguous()
+def _words(parts: Tensor, count: int) -> Tensor:
+    """Each `count` rows of unsigned numbers as one of 32-bit words, the first at the low end."""
+    return reduce(torch.bitwise_or, (parts[index::count] << index * 32 // count for index in range(count)))
+
+
+def _run_starts(dot: Int8, weights: Tensor) -> Tensor:
+    sums = -dot.input_zero * narrow_sums(weights).int()
+    return _words(sums.flatten(0, 1) & 0xFFFF, 2).unflatten(1, (-1, STRIP)).transpose(0, 1).contiguous()
 
 
 def _interleave(halves: Tensor) -> Tensor:

@@ -8,63 +8,79 @@ from torch import Tensor
 from fourfold.backends.cpu.kernels.dots import INT4_LEVELS, Int4, Int8
 
 _INT4_DEVIATION = 23.0  # of the normal variable that INT4_LEVELS suit
-_GROUPS = 64  # of columns that are rounded together, at most
+_GROUPS = 64  # of inputs that are rounded together, at most
+_LEVELS = torch.tensor(INT4_LEVELS, dtype=torch.float32)
+# Levels meet at multiples of a half, so this table of the level for each such step gives what a search would.
+_NEAREST = _LEVELS[torch.bucketize(torch.arange(-128, 128) / 2, (_LEVELS[1:] + _LEVELS[:-1]) / 2)]
 
 
 class Rounder:
-    """Keeps each row's error out of the directions in which inputs vary most: GPTQ, with a low-rank covariance.
+    """Keeps each output's error out of the directions in which inputs vary most: GPTQ, with a low-rank covariance.
 
     For an error e it lessens |e @ directions|^2 + |e|^2. The error so far is carried as `e @ directions`, and each
-    group of columns is first moved by its part of the best correction that all the remaining columns could make.
+    group of inputs is first moved by its part of the best correction that all the remaining inputs could make.
     """
 
     def __init__(self, dot: Int8, directions: Tensor) -> None:
         self.dot = dot
-        self.groups = directions.split(max(16, len(directions) // _GROUPS))
-        remaining, self.gains = torch.eye(directions.shape[1], dtype=torch.float64), []
-        for group in reversed(self.groups):
-            remaining += group.T.double() @ group.double()
-            self.gains.append(torch.cholesky_solve(group.T.double(), torch.linalg.cholesky(remaining)).T.float())
-        self.gains.reverse()
+        self.groups = directions.unflatten(0, (-1, max(16, len(directions) // _GROUPS)))
+        groups = self.groups.double()
+        remaining = (groups.mT @ groups).flip(0).cumsum(0).flip(0) + torch.eye(directions.shape[1])
+        self.gains = torch.cholesky_solve(groups.mT, torch.linalg.cholesky(remaining)).mT.float()
 
-    def __call__(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows as int8, and what one unit of each is worth."""
-        return self._int4(rows) if isinstance(self.dot, Int4) else self._int8(rows)
+    def __call__(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """[inputs, outputs] as whole numbers, and what one unit of each output's is worth.
 
-    def _int8(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        With outputs side by side, every pass over the weights takes whole vectors.
+        """
+        return self._int4(weights) if isinstance(self.dot, Int4) else self._int8(weights)
+
+    def _int8(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         # Plain rounding adds at most 1 to a pair and 2 to a length. Corrections seldom add more.
-        units = self._excess(rows, margin=2).clamp(min=1e-30)
-        scaled = rows / units[:, None]
-        rounded = self._round(scaled, lambda columns: columns.round_().clamp_(-127, 127))
-        if (too_large := self._excess(rounded, margin=0) > 1).any():
-            rounded[too_large] = scaled[too_large].round()
-        return rounded.to(torch.int8), units
+        units = self._excess(weights, margin=2).clamp(min=1e-30)
+        scaled = weights / units
+        rounded = self._round(scaled, lambda group: group.round_().clamp_(-127, 127))
+        if self.dot.narrow and (too_large := self._excess(rounded, margin=0) > 1).any():
+            rounded[:, too_large] = scaled[:, too_large].round()
+        return rounded, units
 
-    def _excess(self, rows: Tensor, margin: float) -> Tensor:
-        """By what factor each row exceeds the kernel's limits, less a margin."""
-        dot, excess = self.dot, rows.abs().amax(1) / 127
+    def _excess(self, weights: Tensor, margin: float) -> Tensor:
+        """By what factor each output's weights exceed the kernel's limits, less a margin."""
+        dot, excess = self.dot, _peaks(weights) / 127
         if not dot.narrow:
             return excess
-        runs = rows.square().view(len(rows), -1, dot.RUN, 4).sum(2)
-        longest = (runs[..., 0::2] + runs[..., 1::2]).amax((1, 2)).sqrt() / (dot.WEIGHT_LENGTH - margin)
-        widest = (rows[:, 0::2] + rows[:, 1::2]).abs().amax(1) / (dot.PAIR_LIMIT - margin)
+        longest = narrow_sums(weights.square()).amax((0, 1)).sqrt() / (dot.WEIGHT_LENGTH - margin)
+        widest = _peaks(weights[0::2] + weights[1::2]) / (dot.PAIR_LIMIT - margin)
         return torch.maximum(excess, torch.maximum(longest, widest))
 
-    def _int4(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        levels = torch.tensor(INT4_LEVELS, dtype=torch.float32)
-        between, squares = (levels[1:] + levels[:-1]) / 2, rows.square().sum(1)
-        scaled = rows / ((squares / rows.shape[1]).sqrt() / _INT4_DEVIATION).clamp(min=1e-30)[:, None]
-        rounded = self._round(scaled, lambda columns: levels[torch.bucketize(columns, between)])
+    def _int4(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        squares = weights.square().sum(0)
+        scaled = weights / ((squares / len(weights)).sqrt() / _INT4_DEVIATION).clamp(min=1e-30)
+        rounded = self._round(scaled, _nearest_level)
         if self.dot.narrow:  # a run far longer than a normal variable's is drawn in, a level at a time
-            runs = rounded.view(len(rows), -1, self.dot.RUN, 2, 2).transpose(2, 3)
-            while (long := runs.square().sum((3, 4)) > self.dot.WEIGHT_LENGTH**2).any():
-                runs[long] = levels[torch.bucketize(runs[long] * 0.85, between)]
+            runs = rounded.unflatten(0, (-1, Int8.RUN, 2, 2)).permute(0, 2, 4, 1, 3)
+            while (long := narrow_sums(rounded.square()) > self.dot.WEIGHT_LENGTH**2).any():
+                runs[long] = _nearest_level(runs[long] * 0.85)
         # The least-squares unit would shrink every output a little, which adds up over the layers.
-        return rounded.to(torch.int8), squares / (rounded * rows).sum(1).clamp(min=1e-30)
+        return rounded, squares / (rounded * weights).sum(0).clamp(min=1e-30)
 
-    def _round(self, rows: Tensor, nearest: Callable[[Tensor], Tensor]) -> Tensor:
-        error, rounded = rows.new_zeros(self.groups[0].shape[1], len(rows)), []
-        for columns, group, gain in zip(rows.T.split(len(self.groups[0])), self.groups, self.gains, strict=True):
-            rounded.append(nearest(torch.addmm(columns, gain, error, alpha=-1)))
-            error.addmm_(group.T, rounded[-1] - columns)
-        return torch.cat(rounded).T.contiguous()
+    def _round(self, weights: Tensor, nearest: Callable[[Tensor], Tensor]) -> Tensor:
+        error, rounded = weights.new_zeros(self.groups.shape[2], weights.shape[1]), []
+        for group, directions, gain in zip(weights.split(self.groups.shape[1]), self.groups, self.gains, strict=True):
+            rounded.append(nearest(torch.addmm(group, gain, error, alpha=-1)))
+            error.addmm_(directions.T, rounded[-1] - group)
+        return torch.cat(rounded)
+
+
+def narrow_sums(weights: Tensor) -> Tensor:
+    """[runs, 2, outputs]: the total of the 16 weights that meet in each of a run's two 16-bit sums."""
+    return weights.unflatten(0, (-1, Int8.RUN, 2, 2)).sum(1).sum(2)
+
+
+def _peaks(weights: Tensor) -> Tensor:
+    return torch.maximum(weights.amax(0), -weights.amin(0))
+
+
+def _nearest_level(weights: Tensor) -> Tensor:
+    halves = (weights * 2).nan_to_num_().clamp_(-128, 127).ceil_().add_(128).int()
+    return _NEAREST.index_select(0, halves.flatten()).view_as(weights)
