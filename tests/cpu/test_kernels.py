@@ -52,14 +52,18 @@ def test_exp2_is_exact_where_softmax_relies_on_it():
     assert natively("exp2", torch.tensor([0, -127, -1e30, -torch.inf] * 2)).tolist() == [1, 0, 0, 0] * 2
 
 
-@pytest.mark.parametrize(("rows", "width", "count"), [(1, 5, 8), (4, 1000, 8), (3, 4133, 40)])
+@pytest.mark.parametrize(("rows", "width", "count"), [(1, 5, 8), (2, 70, 1), (4, 1000, 8), (3, 4133, 40), (9, 99, 701)])
 def test_reductions_equal_numpys_with_ties_and_bans(rows, width, count):
     generator = np.random.default_rng(width)
     logits = generator.normal(0, 4, (rows, width + 7)).round(1).astype(np.float32)[:, :width]
     logits[:, 1::3] = -np.inf
     native, offsets = CpuReductions(target.host()), generator.integers(3, size=rows).tolist()
     np.testing.assert_allclose(native.log_sum_exp(logits), reductions.log_sum_exp(logits), rtol=1e-6)
-    assert native.top(logits, count, offsets) == reductions.top(logits, count, offsets)
+    for shifts in (offsets, generator.normal(-50, 1, rows).tolist()):
+        assert native.top(logits, count, shifts) == reductions.top(logits, count, shifts)
+    for temperature in (1e-6, 0.7, 1e9):
+        found, expected = (each.weights(logits[0].copy(), temperature) for each in (native, reductions))
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-37)
 
 
 def run_kernel(cpu, kernel, rows, *arguments, **options):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fourfold.backends.base import Settings
 from fourfold.backends.capture import capture
 from fourfold.backends.cpu.reductions import CpuReductions
-from fourfold.backends.cpu.target import host
+from fourfold.backends.cpu.target import host, supported
 from fourfold.backends.cuda.device import Device
 from fourfold.backends.cuda.kernels import KERNELS
 from fourfold.backends.cuda.pages import DevicePages
@@ -58,9 +58,9 @@ class CudaBackend:
         log.info("The first steps on a new model compile its GPU kernels, which are then kept on disk.")
 
     @cached_property
-    def reductions(self) -> CpuReductions:
-        """Beam search ranks its candidates on the host, where these take a fraction of NumPy's time."""
-        return CpuReductions(host())
+    def reductions(self) -> CpuReductions | None:
+        """Tokens are chosen on the host, where these take a fraction of NumPy's time."""
+        return CpuReductions(host()) if supported() else None
 
     def run(self, program: str, batch: Batch, adapter: Adapter | None = None) -> NDArray[np.float32]:
         shape, tables = tabulate(batch, self._levels)

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from fourfold.backends.cpu.language.pointers import Pointer
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F16, F32, ADDRESS, VOID = ir.HalfType(), ir.FloatType(), ir.PointerType(), ir.VoidType()
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+ADDRESS, VOID = ir.PointerType(), ir.VoidType()
 
 Operand: TypeAlias = "Value | int | float"
 Index: TypeAlias = "Value | int"
@@ -89,7 +90,8 @@ class Value:
         if source == element:
             return Value(raw)
         if is_float(source):
-            return Value((builder.fpext if is_float(element) else builder.fptosi)(raw, wanted))
+            resize = builder.fptrunc if size(element) < size(source) else builder.fpext
+            return Value((resize if is_float(element) else builder.fptosi)(raw, wanted))
         if is_float(element):
             return Value(builder.sitofp(raw, wanted))
         widen = builder.sext if signed else builder.zext
@@ -217,7 +219,7 @@ def round_up(count: Any, unit: Any) -> Any:
 
 
 def size(element: ir.Type) -> int:
-    return {"float": 4, "half": 2}.get(str(element)) or element.width // 8
+    return {"double": 8, "float": 4, "half": 2}.get(str(element)) or element.width // 8
 
 
 def _element(kind: ir.Type) -> ir.Type:
@@ -225,7 +227,7 @@ def _element(kind: ir.Type) -> ir.Type:
 
 
 def is_float(kind: ir.Type) -> bool:
-    return _element(kind) in (F32, F16)
+    return _element(kind) in (F64, F32, F16)
 
 
 def shaped(element: ir.Type, lanes: int) -> ir.Type:
