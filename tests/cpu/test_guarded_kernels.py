@@ -108,7 +108,7 @@ def check(checkpoint, chance, precision="float32", kv="float32", *, tolerance=1e
 
 
 @each_seed
-@pytest.mark.parametrize(("architecture", "precision"), zip(ARCHITECTURES, TOLERANCES, strict=True))
+@pytest.mark.parametrize(("architecture", "precision"), [*zip(ARCHITECTURES, TOLERANCES, strict=True)])
 def test_the_four_architectures_with_an_adapter(architecture, precision, seed):
     chance = random.Random(f"{architecture} {seed}")
     precision = chance.choice(list(TOLERANCES)) if THOROUGH else precision
@@ -205,3 +205,4 @@ def test_reductions(side):
         fenced, offsets = fenced_copy(logits, side).view(np.float32).reshape(logits.shape), [0.0] * len(logits)
         np.testing.assert_allclose(native.log_sum_exp(fenced), reductions.log_sum_exp(logits), atol=1e-5)
         assert native.top(fenced, count, offsets) == reductions.top(logits, count, offsets)
+        np.testing.assert_allclose(native.weights(fenced[-1], 0.5), np.exp(2 * (logits[-1] - logits[-1].max())), 1e-4)
