@@ -32,6 +32,7 @@ from fourfold.engine.text import Speller
 from fourfold.engine.usage import Usage
 from fourfold.errors import InputError, TaskError
 from fourfold.families import Adapter, Checkpoint
+from fourfold.spec import Head, Stack
 
 if TYPE_CHECKING:
     from fourfold.engine.grammar import Grammar, GrammarCompiler
@@ -85,28 +86,12 @@ class Engine:
 
         With `reduce`, what is kept is its result on each step's rows, so the whole output never exists at once.
         """
-        spec = self.spec
-        head = spec.heads.get(program)  # type: ignore[call-overload]
+        head = self.spec.heads.get(program)  # type: ignore[call-overload]
         if head is None:
-            raise TaskError(f"{self.checkpoint.source} has no {program!r} head. It has: {', '.join(spec.heads)}.")
-        paged, pooled = head.stack == "decoder", bool(head.pooling)
-        stack = spec.decoder if paged else spec.encoder
-        assert stack is not None
-        count = vocabulary(spec, stack)
-        passes = []
-        for index, item in enumerate(inputs):
-            tokens = checked_tokens(item.tokens, count, spec.context)
-            self._refuse_images(tokens)
-            source = self._checked_source(item.source, paged)
-            request = Pass(tokens, source, checked_read(item.read, len(tokens)), index, reduce)
-            request.paged, request.pooled, request.whole = paged, pooled, pooled or not paged
-            if item.segments is not None:
-                kinds = stack.embedding.segments if stack.embedding else 0
-                request.segments = checked_segments(item.segments, kinds, len(tokens))
-            if paged:
-                self._check_pages(pages_for(len(tokens)) + pages_for(len(source or ())), "Shorten the input.")
-                self._check_windows(len(tokens), 1, pooled, "Shorten the input")
-            passes.append(request)
+            names = ", ".join(self.spec.heads)
+            raise TaskError(f"{self.checkpoint.source} has no {program!r} head. It has: {names}.")
+        stack = self.spec.stacks[head.stack]
+        passes = [self._pass(head, stack, item, index, reduce) for index, item in enumerate(inputs)]
         self.driver.run(Job(program, adapter, list(passes)))
         return [request.output for request in passes]
 
@@ -133,6 +118,21 @@ class Engine:
             with blaming(index):
                 searches.append(self._searches(self._brief(prompt, options, grammar, reply)))
         return searches
+
+    def _pass(self, head: Head, stack: Stack, item: Input, index: int, reduce: Reducer | None) -> Pass:
+        paged, pooled = head.stack == "decoder", bool(head.pooling)
+        tokens = checked_tokens(item.tokens, vocabulary(self.spec, stack), self.spec.context)
+        self._refuse_images(tokens)
+        source, length = self._checked_source(item.source, paged), len(tokens)
+        request = Pass(tokens, source, checked_read(item.read, length), index, reduce)
+        request.paged, request.pooled, request.whole = paged, pooled, pooled or not paged
+        if item.segments is not None:
+            kinds = stack.embedding.segments if stack.embedding else 0
+            request.segments = checked_segments(item.segments, kinds, length)
+        if paged:
+            pages = pages_for(length) + pages_for(len(source or ()))
+            self._check_memory(pages, length, self.cache.most_tokens(1, whole=pooled), "Shorten the input")
+        return request
 
     def _brief(self, ids: Sequence[int], options: Options, grammar: Grammar | None, reply: bool) -> Brief:
         spec, speller = self.spec, self._speller
@@ -167,18 +167,15 @@ class Engine:
 
     def _searches(self, brief: Brief) -> list[Search]:
         options = brief.options
-        shared = len(brief.prompt) // PAGE_TOKENS
-        each = pages_for(brief.rules.max_length - 1) - shared
-        shared += pages_for(len(brief.source or ()))
-        self._check_pages(shared + options.beams * each, "Shorten the prompt, or lower max_tokens or beams.")
-        self._check_windows(
-            brief.rules.max_length, options.beams, False, "Shorten the prompt, lower max_tokens or beams"
-        )
+        length, whole_pages = brief.rules.max_length, len(brief.prompt) // PAGE_TOKENS
+        shared, each = whole_pages + pages_for(len(brief.source or ())), pages_for(length - 1) - whole_pages
+        fix = "Shorten the prompt, lower max_tokens or beams"
+        self._check_memory(shared + options.beams * each, length, self.cache.most_tokens(options.beams), fix)
         if options.beams > 1:
             return [Beams(brief, self.reductions)]
         seed = options.seed if options.seed is not None or not options.temperature else int.from_bytes(os.urandom(16))
         fit = (self.cache.pool.limit - shared) // each if each else options.n
-        together = min(self.scheduler.max_width, fit, self.cache.most_sequences(brief.rules.max_length))
+        together = min(self.scheduler.max_width, fit, self.cache.most_sequences(length))
         samples = range(options.n)
         return [Sampling(brief, samples[first : first + together], seed or 0) for first in samples[::together]]
 
@@ -211,16 +208,15 @@ class Engine:
             raise InputError("Only an encoder-decoder's decoder reads a source. Leave it out.")
         return None
 
-    def _check_windows(self, tokens: int, sequences: int, whole: bool, fix: str) -> None:
-        if tokens > (most := self.cache.most_tokens(sequences, whole)):
-            raise InputError(
-                f"This request may reach {tokens} tokens, but memory holds the windows of {most}. "
-                f"{fix}, or load the model with more cache_memory."
-            )
-
-    def _check_pages(self, pages: int, fix: str) -> None:
+    def _check_memory(self, pages: int, tokens: int, most_tokens: int, fix: str) -> None:
         """A request that fits when it is alone always ends, since the oldest one is never preempted."""
-        if pages > self.cache.pool.limit:
+        fix = f"{fix}, or load the model with more cache_memory."
+        if pages > (limit := self.cache.pool.limit):
             raise InputError(
-                f"This request may need {pages} pages of KV cache, but memory holds {self.cache.pool.limit}. {fix}"
+                f"This request may need {pages} pages of KV cache, but memory holds {limit}, of {PAGE_TOKENS} tokens "
+                f"each. {fix}"
+            )
+        if tokens > most_tokens:
+            raise InputError(
+                f"This request may reach {tokens} tokens, but memory holds the windows of {most_tokens}. {fix}"
             )
