@@ -103,7 +103,8 @@ def _fetch(name: str, snapshot: Path | None, choose: Choice, vet: Callable[[str]
     if not wanted:
         raise CheckpointError(f"{name} on the hub has no config.json. Choose a checkpoint in transformers' format.")
     if vet:
-        vet(name)
+        vet(name)  # which downloads the configs
+        return _fetch(name, _snapshot(name), choose, None)
     import huggingface_hub
 
     storage.log.info("Downloading %s: %s.", name, ", ".join(lacking))
