@@ -15,7 +15,7 @@ from fourfold.backends.calibration import Inputs, calibrate
 from fourfold.backends.capture import capture
 from fourfold.backends.cpu import packing
 from fourfold.backends.cpu.bundle import Bundle, Form, array_name, forms, precision_of, stays_mapped
-from fourfold.backends.cpu.kernels.dots import dot_for
+from fourfold.backends.cpu.kernels.dots import Int8, dot_for
 from fourfold.backends.cpu.memory import SLACK
 from fourfold.backends.cpu.target import Target
 from fourfold.backends.joined import Joined, whole
@@ -46,7 +46,7 @@ def write_bundle(
     if adapter:
         model.adapt(adapter[0].updates())
     with workers(threads) as pool:
-        inputs = calibrate(model, checkpoint, pool) if dot_for(precision, target).integer and not adapter else {}
+        inputs = calibrate(model, checkpoint, pool) if precision in ("int8", "int4") and not adapter else {}
         writer, shared = _Writer(file, target, inputs, pool), adapter[1].arrays if adapter else {}
         for program in checkpoint.spec.programs:
             steps, weights = capture(model, program)
@@ -83,13 +83,14 @@ class _Writer:
         self.arrays: dict[str, tuple[int, int, str, int]] = {}
 
     def strips(self, step: Step, weights: dict[str, Tensor], precision: Precision) -> None:
-        given, dot = step.arguments, dot_for(precision, self.target)
+        given, stored = step.arguments, self.target.format_for(precision)
+        dot = dot_for(stored, self.target)
         weight, bias = (given[name] and whole(weights[given[name].name]) for name in ("weight", "bias"))
-        inputs = self.inputs[given["weight"].name] if dot.integer else None
+        inputs = self.inputs[given["weight"].name] if isinstance(dot, Int8) else None
         if inputs:
             self.tensor(array_name(step, "weight", "balance"), packing.balance(inputs))
         strips = packing.strips(dot, weight, bias, given["scale"], given.get("gated", False), inputs, self.pool.map)
-        self._write(array_name(step, "weight", "strips"), precision, len(weight), strips)
+        self._write(array_name(step, "weight", "strips"), stored, len(weight), strips)
 
     def tensor(self, name: str, tensor: Tensor) -> None:
         dtype = str(tensor.dtype).removeprefix("torch.")

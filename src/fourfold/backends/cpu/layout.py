@@ -19,7 +19,8 @@ _LATENT = 256  # channels
 def fastest_16_bits() -> KVFormat:
     from fourfold.backends.cpu.target import host, supported
 
-    return "int16" if supported() and host().machine == "x86_64" and not host().bfloat16 else "bfloat16"
+    wide: KVFormat = "bfloat16"
+    return host().format_for(wide) if supported() else wide
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fourfold.backends.calibration import Inputs
-from fourfold.backends.cpu.kernels.dots import INT4_LEVELS, Dot, Int4, Int8
+from fourfold.backends.cpu.kernels.dots import INT4_LEVELS, Dot, Int4, Int8, Int16
 from fourfold.backends.cpu.kernels.inputs import BLOCK, mixed_blocks
 from fourfold.backends.cpu.kernels.matmul import BANK_COLUMNS, BANKS, STRIP
 from fourfold.backends.cpu.language.values import ceil_div
@@ -40,7 +40,7 @@ def strips(
     inputs: Inputs | None,
     map: Callable[..., Iterable[Chunk]] = map,
 ) -> list[NDArray[np.uint8]]:
-    """The packed matrix, in pieces. Integer formats need `inputs`. A pool's `map` shares out the work."""
+    """The packed matrix, in pieces. int8 and int4 need `inputs`. A pool's `map` shares out the work."""
     halves = 2 if gated else 1
     width, chunk = len(weight) // halves, max(1, _CHUNK_VALUES // weight.shape[1] // STRIP) * STRIP
     wholes = [t.unflatten(0, (halves, -1)) for t in (weight, torch.zeros(len(weight)) if bias is None else bias)]
@@ -51,6 +51,9 @@ def strips(
 
     def pack(start: int) -> Chunk:
         rows, biases = (_interleave(t[:, start : start + chunk]).float() for t in wholes)
+        if isinstance(dot, Int16):
+            units = torch.maximum(rows.norm(dim=1) / dot.WEIGHT_LENGTH, rows.abs().amax(1) / dot.LARGEST).clamp(1e-30)
+            return lay_out(dot, _pad((rows / units[:, None]).round(), BLOCK).T, units * scale, biases)
         if not inputs:
             return lay_out(dot, _pad(rows, BLOCK).T, torch.full_like(biases, scale), biases)
         integers, units = rounder(rotate(rows / inputs.factor, dot.lanes))
@@ -94,7 +97,8 @@ def _steps(dot: Dot, weights: Tensor) -> Tensor:
         return _words((first | second << 4).flatten(0, 1), 4)
     if isinstance(dot, Int8):
         return _words(weights.int() & 255, 4)
-    return (weights.T.bfloat16() if dot.depth == 2 else weights.T).contiguous().view(torch.int32).T
+    dtype = torch.int16 if dot.integer else torch.bfloat16 if dot.depth == 2 else torch.float32
+    return weights.T.to(dtype).contiguous().view(torch.int32).T
 
 
 def _words(parts: Tensor, count: int) -> Tensor:

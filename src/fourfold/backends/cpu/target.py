@@ -3,11 +3,13 @@
 import os
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal
+from typing import Literal, TypeVar
 
 from llvmlite import binding
 
 from fourfold.errors import Error
+
+Format = TypeVar("Format", bound=str)
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,10 @@ class Target:
     def panel(self) -> int:
         """Columns of a register tile."""
         return self.lanes * self.vectors
+
+    def format_for(self, asked: Format) -> Format | Literal["int16"]:
+        """What is multiplied. With no instruction for bfloat16, scaled int16 is twice as fast on x86, and finer."""
+        return "int16" if asked == "bfloat16" and self.machine == "x86_64" and not self.bfloat16 else asked
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")

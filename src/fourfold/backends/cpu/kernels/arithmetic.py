@@ -8,6 +8,7 @@ from fourfold.backends.cpu.language.control import loop, vectors
 from fourfold.backends.cpu.language.pointers import Pointer
 from fourfold.backends.cpu.language.values import (
     F32,
+    Index,
     Value,
     Variable,
     current,
@@ -38,7 +39,7 @@ def variance(x: Pointer, width: Value, mean: Value) -> Value:
     return squares.sum() / width.to(F32)
 
 
-def sum_of_products(width: Value, *factors: Pointer) -> Value:
+def sum_of_products(width: Index, *factors: Pointer) -> Value:
     total = Variable(zeros(F32, SUM_LANES))
     for column, mask in vectors(width, SUM_LANES):
         *others, last = ((factor + column).load(SUM_LANES, mask) for factor in factors)

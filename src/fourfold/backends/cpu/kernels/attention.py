@@ -13,7 +13,7 @@ from fourfold.backends.cpu.kernels.dots import TILE_ROWS, Int16
 from fourfold.backends.cpu.kernels.functions import LOG2_E
 from fourfold.backends.cpu.kernels.matmul import Tiles
 from fourfold.backends.cpu.kernels.packed import rotated
-from fourfold.backends.cpu.kernels.pages import SHELF, Group, Head, unit_by_length
+from fourfold.backends.cpu.kernels.pages import SHELF, Group, Head
 from fourfold.backends.cpu.kernels.softmax import ByDistance, State, Task, Tile, query_bytes
 from fourfold.backends.cpu.kernels.step import Bytes, Float, Matrix, Table, Thread, kernel
 from fourfold.backends.cpu.language.control import either, loop, vectors, when
@@ -130,7 +130,7 @@ def _prepare_query(task: Task, row: Value, source: Pointer, scale: Value) -> Non
     if isinstance(dot, Packed):
         source, dim = rotated(source, dim), task.layout.key_channels
     if dot.integer:
-        unit = unit_by_length(source, dim)
+        unit = Int16.unit(source, dim)
     if isinstance(dot, Packed) and dot.integer:  # a packed key may be longer than an int16, so the query is shorter
         longest = 2**31 / (dot.code.largest * dot.code.gain * math.sqrt(dim)) - math.sqrt(dim)
         unit = unit * max(1.0, Int16.LARGEST / longest)

@@ -12,6 +12,7 @@ from typing import Any
 from llvmlite import ir
 
 from fourfold.backends.base import KVFormat
+from fourfold.backends.cpu.kernels.arithmetic import sum_of_products
 from fourfold.backends.cpu.kernels.functions import ROUNDER
 from fourfold.backends.cpu.language.pointers import Pointer
 from fourfold.backends.cpu.language.values import (
@@ -26,6 +27,7 @@ from fourfold.backends.cpu.language.values import (
     constant,
     current,
     fma,
+    intrinsic,
     maximum,
     minimum,
     pinned,
@@ -120,12 +122,21 @@ class BFloat16(Dot):
 
 
 class Int16(Dot):
-    """For attention on x86, where it is twice as fast as float32. Callers scale so that sums fit 32 bits."""
+    """Twice as fast as float32 on x86. Each vector is scaled by its length, so that a product of two fits 32 bits.
+
+    Rounding then moves a product by about 1e-5 of the two lengths, which up to a width of some 20,000 is less than
+    rounding the inputs to bfloat16 does.
+    """
 
     depth = 2
     sum_type = I32
     integer = True
-    LARGEST = 32700  # leaves room for rounding
+    LARGEST, WEIGHT_LENGTH = 32700, 64000  # both leave room for rounding
+
+    @classmethod
+    def unit(cls, vector: Pointer, width: Index) -> Value:
+        """The unit in which a vector's length fits an int16."""
+        return maximum(1e-30, intrinsic("sqrt", sum_of_products(width, vector, vector)) * (1 / cls.LARGEST))
 
     def write_inputs(self, row: Pointer, offset: Index, x: Value) -> None:
         whole = (x + ROUNDER).view(I32) - Value(F32(ROUNDER)).view(I32)

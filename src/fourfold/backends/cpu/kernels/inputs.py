@@ -4,7 +4,7 @@ from functools import reduce
 from operator import add
 from typing import Any
 
-from fourfold.backends.cpu.kernels.dots import Int8, dot_for
+from fourfold.backends.cpu.kernels.dots import Int8, Int16, dot_for
 from fourfold.backends.cpu.kernels.functions import ROUNDER
 from fourfold.backends.cpu.kernels.rowwise import normalize_run
 from fourfold.backends.cpu.kernels.step import Float, Floats, Matrix, Table, Thread, given, kernel
@@ -29,7 +29,7 @@ from fourfold.backends.cpu.language.values import (
 )
 from fourfold.spec import Precision
 
-BLOCK = 64  # inputs are padded to whole blocks, and integer formats rotate each block by a Hadamard matrix
+BLOCK = 64  # inputs are padded to whole blocks, and int8 and int4 rotate each block by a Hadamard matrix
 _SMALLEST = 1e-18  # unit. Its square is still a normal number
 _MULTIPLIER = 128
 HEADER = 64  # bytes before a row's inputs. The first four are its scale
@@ -46,7 +46,7 @@ def prepare(
     centred: Value,
     eps: Float,
     offset: Float,
-    balance: Floats,  # integer formats: a factor for each channel, then a term to add
+    balance: Floats,  # int8 and int4: a factor for each channel, then a term to add
     out: Matrix,
     *,
     precision: Precision,
@@ -75,6 +75,11 @@ def prepare(
             for start in loop(0, padded // (BLOCK // dot.lanes), dot.lanes):
                 poison += (rotated + start).load(dot.lanes) * 0.0
             out[row][0] = unit + poison.sum()
+        elif isinstance(dot, Int16):
+            out[row][0] = unit = dot.unit(values, padded)
+            inverse = 1.0 / unit
+            for column in loop(0, padded, dot.lanes):
+                dot.write_inputs(inputs, column, (values + column).load(dot.lanes) * inverse)
         else:
             for column in loop(0, padded, dot.lanes):
                 dot.write_inputs(inputs, column, (values + column).load(dot.lanes))

@@ -139,7 +139,7 @@ def matmul(
                 halves.append(total := Variable(fma(y, (scales + at).load(y.lanes), (biases + at).load(y.lanes))))
                 with when(given(addend)):
                     total += (addend[row] + (width if at else 0) + column).load(strip_width)
-            y = (ROUGH_ACTIVATIONS if dot.integer else ACTIVATIONS)[activation](halves[0].get())
+            y = (ROUGH_ACTIVATIONS if isinstance(dot, Int8) else ACTIVATIONS)[activation](halves[0].get())
             (out[row] + column).store(y * halves[1] if gated else y)
 
 

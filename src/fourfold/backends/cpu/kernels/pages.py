@@ -15,15 +15,12 @@ from fourfold.backends.cpu.language.values import (
     I32,
     I64,
     Value,
-    Variable,
     fma,
-    intrinsic,
     maximum,
     minimum,
     round_up,
     select,
     value,
-    zeros,
 )
 from fourfold.backends.cpu.layout import HeadLayout
 from fourfold.batch import PAGE_TOKENS
@@ -79,15 +76,6 @@ class Head:
         return self.first + page // SHELF * self.shelf_bytes + (page % SHELF * size + start)
 
 
-def unit_by_length(vector: Pointer, dim: int) -> Value:
-    """The unit in which a vector's length fits an int16, so that the product of two such fits an int32."""
-    squares = Variable(zeros(F32, CHANNELS))
-    for channel, mask in vectors(dim, CHANNELS):
-        part = (vector + channel).load(CHANNELS, mask)
-        squares.set(fma(part, part, squares))
-    return maximum(1e-30, intrinsic("sqrt", squares.sum()) * (1 / Int16.LARGEST))
-
-
 @kernel
 def store(
     thread: Thread,
@@ -113,8 +101,8 @@ def store(
             key, val = k[row] + number * layout.key_dim, v[row] + number * layout.value_dim
             key_unit = value_unit = value(1.0)
             if layout.kv == "int16":
-                head.key_units(page)[slot] = key_unit = unit_by_length(key, layout.key_dim)
-                head.value_units(page)[slot] = value_unit = unit_by_length(val, layout.value_dim)
+                head.key_units(page)[slot] = key_unit = Int16.unit(key, layout.key_dim)
+                head.value_units(page)[slot] = value_unit = Int16.unit(val, layout.value_dim)
             for channel, mask in vectors(layout.key_dim, CHANNELS):
                 bits = _encode(layout, (key + channel).load(CHANNELS, mask), key_unit)
                 if layout.depth == 2:

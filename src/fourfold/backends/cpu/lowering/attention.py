@@ -39,7 +39,7 @@ def _cache(lowering: Lowering, owner: str, keys: Keys, cross: bool = False) -> _
     role, pool = lowering.place(owner)
     if role == Role.PASSING:
         # These never leave the processor's cache, so they are narrowed only where that multiplies faster.
-        kv = pool.kv
+        kv = lowering.target.format_for(pool.kv)
         if kv in PACKINGS:
             kv = "int16" if plain_dot(lowering.target).integer else "float32"
         dot = dot_for(kv, lowering.target)
