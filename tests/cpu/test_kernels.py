@@ -10,7 +10,7 @@ import torch
 from fourfold.backends.calibration import describe
 from fourfold.backends.cpu import compiler, packing, target
 from fourfold.backends.cpu.kernels import attention, inputs, matmul, packed, pages, rowwise
-from fourfold.backends.cpu.kernels.dots import Int4, Int8
+from fourfold.backends.cpu.kernels.dots import Int4, Int8, Int16, dot_for
 from fourfold.backends.cpu.kernels.functions import ACTIVATIONS, exp2
 from fourfold.backends.cpu.kernels.step import STEP_WORDS
 from fourfold.backends.cpu.language.control import loop
@@ -73,19 +73,29 @@ def run_kernel(cpu, kernel, rows, *arguments, **options):
     team(cpu, 2).run(step.ctypes.data, 1, 0, 1 << 16)
 
 
-def multiply(cpu, prepared, pieces, width, outputs):
+def multiply(cpu, prepared, pieces, width, outputs, precision="int8"):
     out = np.zeros((len(prepared), outputs), np.float32)
     weights = allocate(sum(piece.size for piece in pieces))
     weights[:] = np.concatenate([piece.ravel() for piece in pieces])
-    arguments = prepared, prepared.shape[1] // 4, weights, width // 4, outputs, 0, 0, out, outputs
-    run_kernel(cpu, matmul.matmul, len(prepared), *arguments, precision="int8", activation=None, gated=False)
+    arguments = (
+        prepared,
+        prepared.shape[1] // 4,
+        weights,
+        width // dot_for(precision, cpu).depth,
+        outputs,
+        0,
+        0,
+        out,
+        outputs,
+    )
+    run_kernel(cpu, matmul.matmul, len(prepared), *arguments, precision=precision, activation=None, gated=False)
     return out
 
 
-def prepare(cpu, x, balance):
-    prepared = np.zeros((len(x), inputs.HEADER + Int8(cpu).input_bytes(x.shape[1])), np.uint8)
+def prepare(cpu, x, balance, precision="int8"):
+    prepared = np.zeros((len(x), inputs.HEADER + dot_for(precision, cpu).input_bytes(x.shape[1])), np.uint8)
     arguments = x.shape[1], x, x.shape[1], 0, 0, 0, 0, 0, balance, prepared, prepared.shape[1] // 4
-    run_kernel(cpu, inputs.prepare, len(x), *arguments, precision="int8")
+    run_kernel(cpu, inputs.prepare, len(x), *arguments, precision=precision)
     return prepared
 
 
@@ -126,6 +136,22 @@ def test_p13_a_row_of_255s_times_a_column_of_127s(cpu, rows):
     np.testing.assert_allclose(product, 255 * 127 * 256, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "cpu", [cpu for cpu in target.supported() if cpu.machine == "x86_64"], ids=lambda cpu: cpu.name
+)
+@pytest.mark.parametrize(("rows", "width"), [(1, 64), (7, 768), (64, 8192)])
+def test_int16_products_never_overflow_and_are_finer_than_bfloat16s(cpu, rows, width):
+    weight = torch.randn(64, width, generator=torch.Generator().manual_seed(width))
+    weight[0], weight[1], weight[2, 5], weight[3] = 1, -1, 3000, 0
+    x = weight[:rows] * torch.logspace(-6, 6, rows)[:, None]  # parallel to a column, which gives the largest sum
+    pieces = packing.strips(Int16(cpu), weight, None, 1.0, False, None)
+    found = multiply(cpu, prepare(cpu, x.numpy(), 0, "int16"), pieces, width, 64, "int16")
+    exact, lengths = x.double() @ weight.double().T, torch.outer(x.norm(dim=1), weight.norm(dim=1)).clamp(1e-20)
+    errors = [(each - exact) / lengths for each in (torch.from_numpy(found), x.bfloat16().float() @ weight.T)]
+    assert errors[0].abs().max() < 2e-3
+    assert rows == 1 or errors[0].abs().median() < errors[1].abs().median()
+
+
 def test_int4_weights_keep_the_limits_of_16_bit_sums():
     dot = Int4(target.TARGETS["avx2"])
     rows = torch.zeros(3, 1024)
@@ -148,6 +174,8 @@ def assembly(kernel, name, **options):
         ("avx512", "int4", r"vpdpbusd\s.*zmm"),
         ("avx2-vnni", "int8", r"\{vex\}\s+vpdpbusd\s.*ymm"),
         ("avx2", "int8", r"vpmaddubsw\s.*ymm"),
+        ("avx2", "int16", r"vpmaddwd\s.*ymm"),
+        ("avx2-vnni", "int16", r"\{vex\}\s+vpdpwssd\s.*ymm"),
         ("neon-dot", "int4", r"sdot"),
         ("neon", "int8", r"smull"),
         ("neon", "bfloat16", r"fmla"),

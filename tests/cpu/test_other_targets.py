@@ -69,7 +69,12 @@ def emulate(name, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "precision", "kv"),
-    [("avx512", "int8", "int16"), ("avx512-bf16", "int4", "bfloat16"), ("avx512-bf16", "bfloat16", "bfloat16")],
+    [
+        ("avx512", "int8", "int16"),
+        ("avx512", "bfloat16", "bfloat16"),
+        ("avx512-bf16", "int4", "bfloat16"),
+        ("avx512-bf16", "bfloat16", "bfloat16"),
+    ],
 )
 def test_avx512_kernels_are_right(name, precision, kv, monkeypatch):
     emulate(name, monkeypatch)
