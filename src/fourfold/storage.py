@@ -118,7 +118,10 @@ def _create(kind: str, key: str, write: Callable[[BinaryIO], object]) -> Path:
     try:
         parent = _writable(kind)
         _remove_abandoned(parent)
-        path = _write_entry(parent, key, write)
+        try:
+            path = _write_entry(parent, key, write)
+        except FileNotFoundError:  # the folder was deleted meanwhile
+            path = _write_entry(_writable(kind), key, write)
     except OSError as error:
         raise Error(f"Cannot write to {parent}: {error}. Free some space, or set FOURFOLD_CACHE.") from error
     with suppress(OSError):  # another process may be evicting too

@@ -1,6 +1,7 @@
 """The cache folder: whatever happens to it, results stay right."""
 
 import os
+import shutil
 import threading
 import time
 
@@ -62,6 +63,17 @@ def test_what_a_killed_process_was_writing_is_removed_but_not_what_a_living_one_
 
     assert storage.cached("things", "key", write).read_bytes() == LARGE
     assert not list(folder.glob("things/*.partial"))
+
+
+def test_the_folder_may_be_deleted_during_a_write(folder):
+    deletions = [folder]
+
+    def write(file):
+        file.write(b"whole")
+        if deletions:
+            shutil.rmtree(deletions.pop())
+
+    assert storage.cached("things", "key", write).read_bytes() == b"whole"
 
 
 def test_the_folder_may_start_from_home(monkeypatch, tmp_path):
