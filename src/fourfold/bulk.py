@@ -72,9 +72,14 @@ def _embed(model: Model, texts: Texts, **options: Any) -> list[Result]:
     return [{"embedding": vector} for vector in model.embed(texts["text"], **options)]
 
 
-def _best_first(found: list[Any], name: str) -> Result:
+def _flat(found: Any) -> Result:
+    """The fields of a dataclass that holds no other. `asdict` copies each number, at a cost near a small model's."""
+    return {name: getattr(found, name) for name in found.__match_args__}
+
+
+def _best_first(found: list[Any], name: str, fields: Callable[[Any], Result] = _flat) -> Result:
     """The best one's fields, which suit a table, and then the whole list."""
-    every = [asdict(each) for each in found]
+    every = [fields(each) for each in found]
     return (every[0] if every else {}) | {name: every}
 
 
@@ -106,7 +111,7 @@ def _rerank(model: Model, texts: Texts, **options: Any) -> list[Result]:
 
 
 def _tag(model: Model, texts: Texts) -> list[Result]:
-    return [{"spans": [asdict(span) for span in spans]} for spans in model.tag(texts["text"])]
+    return [{"spans": [_flat(span) for span in spans]} for spans in model.tag(texts["text"])]
 
 
 def _answer(model: Model, texts: Texts, **options: Any) -> list[Result]:
@@ -114,7 +119,7 @@ def _answer(model: Model, texts: Texts, **options: Any) -> list[Result]:
 
 
 def _generations(found: list[Any]) -> list[Result]:
-    return [_best_first(each, "generations") if isinstance(each, list) else asdict(each) for each in found]
+    return [_best_first(each, "generations", asdict) if isinstance(each, list) else asdict(each) for each in found]
 
 
 def _generating(method: str) -> Callable[..., list[Result]]:
@@ -132,7 +137,7 @@ def _chat(model: Model, texts: Texts, system: str | None = None, **options: Any)
 
 
 def _score(model: Model, texts: Texts) -> list[Result]:
-    return [asdict(score) for score in model.score(texts["text"], texts.get("given"))]
+    return [_flat(score) for score in model.score(texts["text"], texts.get("given"))]
 
 
 _LABELS = "label", "score", "labels"

@@ -49,6 +49,7 @@ def dispatch(arguments: list[str]) -> int:
         return 0
     app = typer.Typer(
         help="Run Hugging Face checkpoints of every transformer architecture.",
+        epilog="fourfold COMMAND --help lists a command's options, and fourfold --version names the release.",
         add_completion=False,
         no_args_is_help=True,
         rich_markup_mode=None,  # plain help is quicker, and never shortens an option's name to fit

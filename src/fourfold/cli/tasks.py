@@ -109,7 +109,7 @@ _TASKS = (
     ),
     Task(
         "classify",
-        "Label each text or pair of texts, by the model's labels or your own.",
+        "Label each text or pair, by the model's labels or your own.",
         _show_labels,
         (
             Option("labels", "Zero-shot labels, between commas or with the option repeated.", "A,B", form="repeated"),

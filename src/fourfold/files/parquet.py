@@ -62,14 +62,14 @@ class Parquet(Writer):
     def encode(self, rows: list[Row]) -> bytes:
         if isinstance(rows[0].original, tuple):
             runs = [list(run) for _, run in groupby((row.original for row in rows), key=lambda each: id(each[0]))]
-            table = pa.Table.from_batches([run[0][0].slice(run[0][1], len(run)) for run in runs]).combine_chunks()
-            records = [row.result for row in rows]
+            read = pa.Table.from_batches([run[0][0].slice(run[0][1], len(run)) for run in runs]).combine_chunks()
+            fields, columns, records = list(read.schema), read.columns, [row.result for row in rows]
         else:
-            table, records = None, [row.columns | row.result for row in rows]
+            fields, columns, records = [], [], [row.columns | row.result for row in rows]
         for name in dict.fromkeys(name for record in records for name in record):
-            column = column_of([record.get(name) for record in records])
-            table = pa.table({name: column}) if table is None else table.append_column(name, column)
-        assert table is not None
+            columns.append(column_of([record.get(name) for record in records]))
+            fields.append(pa.field(name, columns[-1].type))
+        table = pa.table(columns, schema=pa.schema(fields))
         stream = pa.BufferOutputStream()
         with pa.ipc.new_stream(stream, table.schema) as writer:
             writer.write_table(table)
@@ -141,7 +141,7 @@ def _common_type(spool: Path, name: str, kinds: set[pa.DataType]) -> pa.DataType
 
 
 def _column(table: pa.Table, name: str, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
-    if name not in table.column_names:
+    if table.schema.get_field_index(name) < 0:
         return pa.nulls(len(table), kind)
     if table[name].type == kind:
         return table[name]
