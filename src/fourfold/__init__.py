@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from fourfold.errors import CheckpointError, Error, InputError, TaskError, TrainingError
 
 if TYPE_CHECKING:
-    from fourfold.analysis.comparison import compare
+    from fourfold.analysis.check import check
+    from fourfold.analysis.comparison import Comparison, compare
     from fourfold.analysis.cost import Inspection, inspect
     from fourfold.analysis.profiling import Profile, profile
     from fourfold.api import Attention, Generation, Label, Model, Ranked, Score, Span, load
@@ -18,6 +19,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Attention",
     "CheckpointError",
+    "Comparison",
     "Error",
     "Generation",
     "InputError",
@@ -30,6 +32,7 @@ __all__ = [
     "Span",
     "TaskError",
     "TrainingError",
+    "check",
     "compare",
     "convert",
     "inspect",
@@ -37,7 +40,8 @@ __all__ = [
     "profile",
     "train",
 ]
-_HOMES = {"train": "training", "compare": "analysis.comparison", "convert": "conversion"}
+_HOMES = {"train": "training", "check": "analysis.check", "convert": "conversion"}
+_HOMES |= dict.fromkeys(("compare", "Comparison"), "analysis.comparison")
 _HOMES |= dict.fromkeys(("inspect", "Inspection"), "analysis.cost")
 _HOMES |= dict.fromkeys(("profile", "Profile"), "analysis.profiling")
 

@@ -65,6 +65,7 @@ def test_defaults_and_the_reference_backend(tiny, load):
         ({"device": "tpu"}, "cpu, cuda or cuda:N"),
         ({"device": f"cuda:{torch.cuda.device_count()}"}, "no device"),
         ({"threads": 0}, "at least 1"),
+        ({"threads": 10**30}, "1,?024"),
         ({"threads": True}, "whole number"),
         ({"kv": "int3"}, "one of float32, bfloat16"),
         ({"replay": "fast"}, "one of exact, window, full"),

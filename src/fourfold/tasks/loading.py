@@ -28,6 +28,7 @@ AskedKV = Literal["float32", "bfloat16", "int8", "fp8", "fp4"]
 
 log = logging.getLogger("fourfold")
 
+MOST_THREADS = 1024
 _PROBE = "The 12 quick foxes don't jump; naïve ones do.\n"
 
 
@@ -73,7 +74,7 @@ def choose_settings(
     integer = asked_precision in ("int8", "int4")
     if backend == "reference" and integer:
         raise InputError(f"The reference backend runs float32 and bfloat16. For {precision}, use the native one.")
-    count = cores() if threads is None else arguments.count("threads", threads)
+    count = cores() if threads is None else arguments.count("threads", threads, MOST_THREADS)
     chosen = choose_device("cpu" if device is None and integer and backend == "native" else device)
     if backend == "triton" and chosen == "cpu":
         raise InputError("The triton backend needs a GPU. On the CPU, use the native one.")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fourfold.engine import Engine, Input
 from fourfold.engine.inputs import blaming, checked_ids, checked_tokens, vocabulary
 from fourfold.engine.options import start_token
-from fourfold.engine.reductions import Logits, log_sum_exp
+from fourfold.engine.reductions import Logits
 from fourfold.errors import InputError
 from fourfold.families import Adapter, Checkpoint
 from fourfold.tasks import arguments
@@ -46,7 +46,8 @@ def score(
     def pick(rows: Logits, index: int, positions: range) -> NDArray[np.float32]:
         item, targets = windows[index]
         first = positions.start - (item.read.start if item.read else 0)
-        return rows[np.arange(len(rows)), targets[first : first + len(rows)]] - log_sum_exp(rows)
+        chosen = rows[np.arange(len(rows)), targets[first : first + len(rows)]]
+        return chosen - np.fromiter(engine.reductions.log_sum_exp(rows), np.float32)
 
     outputs = iter(engine.forward("tokens", (item for item, _ in windows), adapter, pick))
     scores = []
