@@ -49,7 +49,8 @@ def test_samples_follow_the_distribution_that_transformers_defines(settings):
             scores = getattr(warpers, f"{warper}LogitsWarper")(settings[name])(None, scores)
     draws, options = 4000, Options(**settings)
     expected = scores[0].softmax(0).numpy() * draws
-    counts = np.bincount([sample(row, options, uniforms(0, 0, index)) for index in range(draws)], minlength=len(row))
+    drawn = [sample(row.copy(), options, uniforms(0, 0, index), reductions) for index in range(draws)]
+    counts = np.bincount(drawn, minlength=len(row))
     assert not counts[expected == 0].any()
     common = expected >= 10
     observed, wanted = (np.append(each[common], each[~common].sum() + 1e-9) for each in (counts, expected))

@@ -2,7 +2,7 @@
 
 from operator import attrgetter
 
-from fourfold.backends.base import Logits, Reductions
+from fourfold.backends.base import Logits
 from fourfold.engine.cache import Cache
 from fourfold.engine.search import Brief, Draft, Search, dead_end
 
@@ -12,9 +12,8 @@ _score = attrgetter("score")
 class Beams(Search):
     """A live beam's score is its log-probability. A finished one's is divided by length ** length_penalty."""
 
-    def __init__(self, brief: Brief, reductions: Reductions) -> None:
+    def __init__(self, brief: Brief) -> None:
         super().__init__(brief, brief.options.beams)
-        self._reductions = reductions
         self._finished: list[Draft] = []  # best first
 
     def advance(self, rows: Logits, cache: Cache) -> None:
@@ -58,20 +57,18 @@ class Beams(Search):
 
     def _candidates(self, rows: Logits) -> tuple[list[float], list[int]]:
         """The best ways to go on, best first: their scores, and beam * vocabulary + token."""
-        parents = self.histories
+        parents, reductions = self.histories, self.brief.reductions
         scores = [draft.score for draft in parents]
         forced = self.rules.forced.get(len(parents[0].tokens))
         if forced is not None:
             return scores, [beam * rows.shape[1] + forced for beam in range(len(parents))]
-        zeros = self._reductions.log_sum_exp(rows)
+        zeros = reductions.log_sum_exp(rows)
         for beam, zero in enumerate(zeros):
             self._restrict(rows[beam], parents[beam], float(zero))
         if self.options.renormalize_logits:
-            zeros = self._reductions.log_sum_exp(rows)
+            zeros = reductions.log_sum_exp(rows)
         count = max(2, 1 + len(self.options.end)) * self.width  # enough to go on even if every beam can end
-        return self._reductions.top(
-            rows, count, [score - float(zero) for score, zero in zip(scores, zeros, strict=True)]
-        )
+        return reductions.top(rows, count, [score - float(zero) for score, zero in zip(scores, zeros, strict=True)])
 
     def _can_improve(self, best: Draft, written: int) -> bool:
         if len(self._finished) < self.width:

@@ -145,7 +145,7 @@ class Engine:
             raise TaskError(f"{self.checkpoint.source} has no tokenizer, so it cannot look for stop strings.")
         rules = Rules(options, prompt, source, self._max_tokens(options, len(prompt), len(source or ())))
         continues = bool(speller and not reply and source is None and not speller.special.issuperset(prompt))
-        return Brief(prompt, source, options, rules, speller, grammar, continues)
+        return Brief(prompt, source, options, rules, speller, grammar, continues, self.reductions)
 
     def _max_tokens(self, options: Options, prompt: int, source: int) -> int:
         """The caller's limit must fit. Any other gives way to the context and to memory."""
@@ -172,7 +172,7 @@ class Engine:
         fix = "Shorten the prompt, lower max_tokens or beams"
         self._check_memory(shared + options.beams * each, length, self.cache.most_tokens(options.beams), fix)
         if options.beams > 1:
-            return [Beams(brief, self.reductions)]
+            return [Beams(brief)]
         seed = options.seed if options.seed is not None or not options.temperature else int.from_bytes(os.urandom(16))
         fit = (self.cache.pool.limit - shared) // each if each else options.n
         together = min(self.scheduler.max_width, fit, self.cache.most_sequences(length))

@@ -47,11 +47,10 @@ def top(rows: Logits, count: int, offsets: Sequence[float] | None = None) -> tup
 
 
 def weights(row: Logits, temperature: float) -> Logits:
-    """The softmax, less its division: the likeliest token weighs 1."""
-    scaled = row - row.max()
-    if temperature != 1:
-        scaled *= np.float32(1 / temperature)
-    return np.exp(scaled, out=scaled)
+    """The softmax, less its division: the likeliest token weighs 1. It takes the row's place."""
+    row -= row.max()
+    row *= np.float32(1 / temperature)
+    return np.exp(row, out=row)
 
 
 def draw(weights: Logits, uniform: float) -> int:

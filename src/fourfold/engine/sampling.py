@@ -7,10 +7,10 @@ from itertools import count
 
 import numpy as np
 
-from fourfold.backends.base import Logits
-from fourfold.engine import reductions
+from fourfold.backends.base import Logits, Reductions
 from fourfold.engine.cache import Cache
 from fourfold.engine.options import Options
+from fourfold.engine.reductions import draw
 from fourfold.engine.search import Brief, Draft, Search, dead_end
 
 
@@ -21,18 +21,18 @@ def uniforms(seed: int, sample: int, position: int) -> Iterator[float]:
         yield int.from_bytes(digest) / 2**48
 
 
-def sample(row: Logits, options: Options, randoms: Iterator[float]) -> int:
-    """Draw a token after temperature, top_k, top_p and min_p, in that order."""
+def sample(row: Logits, options: Options, randoms: Iterator[float], reductions: Reductions) -> int:
+    """Draw a token after temperature, top_k, top_p and min_p, in that order. The row is overwritten."""
     tokens = None
     if 0 < options.top_k < len(row):
-        values, tokens = reductions.top(row[None], options.top_k)
+        values, tokens = reductions.top(row[None], options.top_k, [0.0])
         row = np.array(values, np.float32)
     weights = reductions.weights(row, options.temperature)
     nucleus = options.top_p * float(weights.sum()) if options.top_p < 1 else None
     if options.min_p:
         weights *= weights >= options.min_p
     while True:
-        index = reductions.draw(weights, next(randoms))
+        index = draw(weights, next(randoms))
         if nucleus is None:
             break
         # A token is in the nucleus if the likelier ones do not fill it. If they do, draw again among them alone.
@@ -106,7 +106,7 @@ class Sampling(Search):
             if not math.isfinite(row[token]):
                 raise dead_end()
             if options.temperature:
-                token = sample(row, options, uniforms(self._seed, number, position))
+                token = sample(row, options, uniforms(self._seed, number, position), self.brief.reductions)
         if odds:
             odds.record(draft, token)
         self._append(draft, token)

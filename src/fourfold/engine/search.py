@@ -6,8 +6,7 @@ from array import array
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from fourfold.backends.base import Logits
-from fourfold.engine import reductions
+from fourfold.backends.base import Logits, Reductions
 from fourfold.engine.cache import Cache
 from fourfold.engine.options import Options
 from fourfold.engine.pages import Ints
@@ -52,6 +51,7 @@ class Brief:
     speller: Speller | None
     grammar: Grammar | None
     continues: bool  # whether the new text carries on from the prompt's
+    reductions: Reductions
 
 
 class Search(Request):
@@ -108,7 +108,7 @@ class Search(Request):
             draft.transcript = draft.grammar = None
 
     def _odds(self, row: Logits) -> Odds:
-        return Odds(row, self.options.logprobs or 0)
+        return Odds(row, self.options.logprobs or 0, self.brief.reductions)
 
     def _logprobs(self, draft: Draft) -> list[TokenLogprob]:
         spell = self.brief.speller.token if self.brief.speller else lambda token: ""
@@ -123,9 +123,11 @@ class Search(Request):
 class Odds:
     """The model's own distribution at one position, kept from before the rules change its row."""
 
-    def __init__(self, row: Logits, alternatives: int) -> None:
-        self._logprobs = row - reductions.log_sum_exp(row[None])
-        self._top = list(zip(*reductions.top(self._logprobs[None], alternatives), strict=True)) if alternatives else []
+    def __init__(self, row: Logits, alternatives: int, reductions: Reductions) -> None:
+        (zero,) = reductions.log_sum_exp(row[None])
+        self._logprobs = row - zero
+        best = reductions.top(self._logprobs[None], alternatives, [0.0]) if alternatives else ([], [])
+        self._top = list(zip(*best, strict=True))
 
     def record(self, draft: Draft, token: int) -> None:
         draft.logprobs = (token, self._logprobs.item(token), self._top), draft.logprobs
