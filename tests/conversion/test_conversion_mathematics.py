@@ -12,7 +12,7 @@ import fourfold
 from fourfold.conversion import boundary, corpus, distil, fit, saving, student
 from fourfold.conversion.budget import Deadline
 from fourfold.conversion.documents import document
-from fourfold.conversion.library import Library
+from fourfold.conversion.recorder import Recorder
 from fourfold.conversion.student import Segment, Student
 from fourfold.conversion.teacher import Habits, Teacher
 from fourfold.families import open_checkpoint
@@ -34,9 +34,9 @@ def quietly():
 def recorded(folder, prose, at, documents=12):
     checkpoint = open_checkpoint(folder)
     text = corpus.Corpus(checkpoint, [prose.read_text(encoding="utf-8")])
-    library = Library(Teacher(checkpoint, WINDOW, LENGTH), text, 1e6, Random(0))
-    library.add(range(at, at + 1), True, Deadline(1e6), documents * LENGTH)
-    return checkpoint, library
+    recorder = Recorder(Teacher(checkpoint, WINDOW, LENGTH), text, 1e6, Random(0))
+    recorder.add(range(at, at + 1), Deadline(1e6), documents * LENGTH, study=True)
+    return checkpoint, recorder
 
 
 def served(checkpoint, found, weights, folder):
@@ -61,16 +61,16 @@ def blinded(weights):
 
 def test_the_teacher_is_the_original(tiny, prose):
     folder = tiny("mistral", num_hidden_layers=3, sliding_window=40)
-    _, library = recorded(folder, prose, 1, documents=1)
-    (recording,) = library.recordings
-    logits = recording.final @ library.teacher.table.T
+    _, recorder = recorded(folder, prose, 1, documents=1)
+    (recording,) = recorder.recordings
+    logits = recording.final @ recorder.teacher.table.T
     torch.testing.assert_close(logits, original_logits(folder, recording.document.tokens), atol=1e-4, rtol=0)
 
 
 def test_habits_are_those_of_the_originals_attention(tiny, prose):
     folder = tiny("llama")
-    _, library = recorded(folder, prose, 1, documents=1)
-    (recording,), habits = library.recordings, library.teacher.habits[1]
+    _, recorder = recorded(folder, prose, 1, documents=1)
+    (recording,), habits = recorder.recordings, recorder.teacher.habits[1]
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     weights = model(torch.tensor([recording.document.tokens]), output_attentions=True).attentions[1][0].tril(-WINDOW)
     weights[:, :, 0] = 0
@@ -90,8 +90,8 @@ def test_a_last_layer_converts_almost_without_loss(tiny, prose, tmp_path, monkey
         weights, name = load_file(folder / "model.safetensors"), "model.layers.1.self_attn.k_proj"
         changed = {f"{name}.weight": weights[f"{name}.weight"] * 0, f"{name}.bias": weights[f"{name}.bias"] * 20}
         save_file(weights | changed, folder / "model.safetensors", {"format": "pt"})
-    checkpoint, library = recorded(folder, prose, 1)
-    found, tokens = fit.fit(library.teacher, library.recordings, 1, 64, 48), library.corpus.take(LENGTH)
+    checkpoint, recorder = recorded(folder, prose, 1)
+    found, tokens = fit.fit(recorder.teacher, recorder.recordings, 1, 64, 48), recorder.corpus.take(LENGTH)
     wanted = original_logits(folder, tokens)
     fitted = served(checkpoint, found, found.weights, tmp_path / "fitted").logits(tokens)
     blind = served(checkpoint, found, blinded(found.weights), tmp_path / "blind").logits(tokens)
@@ -101,13 +101,13 @@ def test_a_last_layer_converts_almost_without_loss(tiny, prose, tmp_path, monkey
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_the_student_computes_what_is_served(tiny, prose, tmp_path, family):
     settings = {"sliding_window": 40} if family == "mistral" else {}
-    checkpoint, library = recorded(tiny(family, num_hidden_layers=3, **settings), prose, 1, documents=2)
-    found, recording = fit.fit(library.teacher, library.recordings, 1, 32, 48), library.recordings[0]
+    checkpoint, recorder = recorded(tiny(family, num_hidden_layers=3, **settings), prose, 1, documents=2)
+    found, recording = fit.fit(recorder.teacher, recorder.recordings, 1, 32, 48), recorder.recordings[0]
     weights = {name: weight + 0.02 * torch.randn_like(weight) for name, weight in found.weights.items()}
-    final = Student(library.teacher, found.design)(weights, [Segment(recording, WINDOW, LENGTH)] * 2)
+    final = Student(recorder.teacher, found.design)(weights, [Segment(recording, WINDOW, LENGTH)] * 2)
     logits = served(checkpoint, found, weights, tmp_path / "out").logits(recording.document.tokens)[WINDOW:]
     # The teacher's keys in the first window are kept in 16 bits.
-    torch.testing.assert_close(final @ library.teacher.table.T, torch.tensor(logits).repeat(2, 1), atol=0.03, rtol=0)
+    torch.testing.assert_close(final @ recorder.teacher.table.T, torch.tensor(logits).repeat(2, 1), atol=0.03, rtol=0)
 
 
 def test_the_sampled_gradient_is_unbiased():
@@ -125,11 +125,11 @@ def test_the_sampled_gradient_is_unbiased():
 
 
 def test_distillation_brings_unseen_text_closer(tiny, prose):
-    _, library = recorded(tiny("llama", num_hidden_layers=3), prose, 1, documents=20)
-    teacher, found = library.teacher, fit.fit(library.teacher, library.recordings, 1, 32, 48)
-    unseen = (document(library.corpus, LENGTH, WINDOW, Random(seed)) for seed in range(4))
+    _, recorder = recorded(tiny("llama", num_hidden_layers=3), prose, 1, documents=20)
+    teacher, found = recorder.teacher, fit.fit(recorder.teacher, recorder.recordings, 1, 32, 48)
+    unseen = (document(recorder.corpus, LENGTH, WINDOW, Random(seed)) for seed in range(4))
     segments = [Segment(teacher.record(each, range(1, 2), study=False), WINDOW, LENGTH) for each in unseen]
-    weights, tokens = distil.distil(library, found, Deadline(400))
+    weights, tokens = distil.distil(recorder, found, Deadline(400))
     before, after = (distil.divergence(Student(teacher, found.design), w, segments) for w in (found.weights, weights))
     assert tokens > 0
     assert after < 0.97 * before
@@ -149,14 +149,14 @@ def test_the_search_starts_at_the_last_strong_copying_head(tiny, copying, expect
 
 def test_the_search_goes_up_until_copying_survives(tiny, prose, monkeypatch):
     checkpoint = open_checkpoint(tiny("llama", num_hidden_layers=4))
-    library = Library(
+    recorder = Recorder(
         Teacher(checkpoint, WINDOW, LENGTH), corpus.Corpus(checkpoint, [prose.read_text()]), 1e6, Random(0)
     )
-    drill = library.drill(range(1, 4))
-    library.add(range(1, 4), True, Deadline(1e6), LENGTH)
+    drill = recorder.drill(range(1, 4))
+    recorder.add(range(1, 4), Deadline(1e6), LENGTH, study=True)
     shares = iter([0.9, 0.1, 0.7, 0.9])  # the original's, then each boundary's
     monkeypatch.setattr(boundary, "_copied", lambda *_: next(shares))
-    found, tries = boundary.choose(library.teacher, library.recordings, drill, range(1, 4), (32, 48), Deadline(1e6))
+    found, tries = boundary.choose(recorder.teacher, recorder.recordings, drill, range(1, 4), (32, 48), Deadline(1e6))
     assert (found.design.boundary, tries) == (2, 2)
 
 

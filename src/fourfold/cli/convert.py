@@ -66,22 +66,12 @@ def run_convert(given: dict[str, Any]) -> int:
 def _summary(converted: Converted) -> str:
     report = converted.report
     perplexity, prefill, decode, cache = report.perplexity, report.prefill, report.decode, report.cache_bytes
-    rows = [
-        (
-            f"Perplexity, in documents of {perplexity.document_tokens:,} tokens",
-            perplexity.original,
-            perplexity.converted,
-            2,
-        ),
-        *(
-            (
-                f"Pass keys found of {band.keys}, {band.nearest:,} to {band.farthest:,} tokens back",
-                band.original,
-                band.converted,
-                0,
-            )
-            for band in report.retrieval
-        ),
+    name = f"Perplexity, in documents of {perplexity.document_tokens:,} tokens"
+    rows = [(name, perplexity.original, perplexity.converted, 2)]  # the last is the number of decimal places
+    for band in report.retrieval:
+        name = f"Pass keys found of {band.keys}, {band.nearest:,} to {band.farthest:,} tokens back"
+        rows.append((name, band.original, band.converted, 0))
+    rows += [
         (f"Prefill of {prefill.tokens:,} tokens, exact replay (tokens/s)", prefill.original, prefill.exact, 0),
         (f"Prefill of {prefill.tokens:,} tokens, window replay (tokens/s)", prefill.original, prefill.window, 0),
         ("Decoding after it (tokens/s)", decode.original, decode.converted, 1),

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fourfold.conversion.budget import Deadline
 from fourfold.conversion.fit import Fit
-from fourfold.conversion.library import Library
+from fourfold.conversion.recorder import Recorder
 from fourfold.conversion.student import Segment, Student, Weights
 from fourfold.conversion.teacher import Recording, Teacher
 from fourfold.storage import log
@@ -93,18 +93,18 @@ class Changes:
         return {name: weight + changes[name] for name, weight in found.weights.items()}
 
 
-def distil(library: Library, found: Fit, deadline: Deadline) -> tuple[Weights, int]:
+def distil(recorder: Recorder, found: Fit, deadline: Deadline) -> tuple[Weights, int]:
     """The weights, and the number of tokens that they learned from. With time for too few steps, those of the fit."""
-    teacher, length = library.teacher, min(_SEGMENT_TOKENS, library.shortest - library.teacher.window)
-    step_seconds = 2 * library.pace.seconds(_SEGMENTS * length)
+    teacher, length = recorder.teacher, min(_SEGMENT_TOKENS, recorder.shortest - recorder.teacher.window)
+    step_seconds = 2 * recorder.pace.seconds(_SEGMENTS * length)
     if deadline.left < _FEWEST_STEPS * step_seconds:
         log.info("There is no time to distil, so the fit stands as it is.")
         return found.weights, 0
-    student, changes = Student(teacher, found.design), Changes(teacher, found, library.recordings[0])
+    student, changes = Student(teacher, found.design), Changes(teacher, found, recorder.recordings[0])
     optimizer = torch.optim.Adam(changes.groups, betas=(0.85, 0.98), eps=1e-12, fused=True)
     clock, logged, steps, usual = Deadline(deadline.left), 0.0, 0, 0.0
     losses: deque[float] = deque(maxlen=_TUNED_STEPS)
-    for segments, wear in _batches(library, found.design.boundary, length, clock):
+    for segments, wear in _batches(recorder, found.design.boundary, length, clock):
         with torch.enable_grad():
             loss = divergence(student, changes.applied(), segments)
             optimizer.zero_grad()
@@ -141,30 +141,30 @@ def divergence(student: Student, weights: Weights, segments: Sequence[Segment]) 
     return (wanted.exp() * (wanted - given)).sum(1).mean()
 
 
-def _batches(library: Library, boundary: int, length: int, clock: Deadline) -> Iterator[tuple[list[Segment], float]]:
+def _batches(recorder: Recorder, boundary: int, length: int, clock: Deadline) -> Iterator[tuple[list[Segment], float]]:
     """Each recorded token, and each plant once more; then those of new recordings. With the text's wear."""
     done = 0
     while True:
         segments = [
             Segment(recording, start, start + length)
-            for recording in library.recordings
-            for start in range(len(recording) - length, library.teacher.window - 1, -length)
+            for recording in recorder.recordings
+            for start in range(len(recording) - length, recorder.teacher.window - 1, -length)
         ]
         segments += [
             Segment(recording, stop - length, stop)
-            for recording in library.recordings
+            for recording in recorder.recordings
             for stop in recording.document.recalls
-            if stop - length >= library.teacher.window
+            if stop - length >= recorder.teacher.window
         ]
-        library.random.shuffle(segments)
-        tokens, began = sum(map(len, library.recordings)), clock.spent
+        recorder.random.shuffle(segments)
+        tokens, began = sum(map(len, recorder.recordings)), clock.spent
         for first in range(0, len(segments), _SEGMENTS):
-            yield segments[first : first + _SEGMENTS], library.wear(done + tokens * first / len(segments))
+            yield segments[first : first + _SEGMENTS], recorder.wear(done + tokens * first / len(segments))
         done += tokens
-        if library.wear(done) >= 1:
+        if recorder.wear(done) >= 1:
             return
         del segments
         # Recording takes less time than learning from it, and the last recordings should all be learned from.
-        library.recordings.clear()
+        recorder.recordings.clear()
         affordable = int(tokens * clock.left / (1.6 * (clock.spent - began)))
-        library.add(range(boundary, boundary + 1), False, clock.share(0.4), affordable)
+        recorder.add(range(boundary, boundary + 1), clock.share(0.4), affordable, study=False)

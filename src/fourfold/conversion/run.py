@@ -20,9 +20,9 @@ from fourfold.conversion import corpus, options, saving
 from fourfold.conversion.budget import Deadline
 from fourfold.conversion.corpus import Corpus
 from fourfold.conversion.distil import distil
-from fourfold.conversion.fit import fit
-from fourfold.conversion.library import LENGTHS, Library
+from fourfold.conversion.fit import Fit, fit
 from fourfold.conversion.options import Shape
+from fourfold.conversion.recorder import LENGTHS, Recorder
 from fourfold.conversion.report import Report, measure
 from fourfold.conversion.student import Design, Weights
 from fourfold.conversion.teacher import Teacher
@@ -159,26 +159,33 @@ def _learn(
     teacher = Teacher(checkpoint, shape.window, min(checkpoint.spec.context, max(*LENGTHS, 4 * shape.window)))
     closing = sum(weight.numel() for weight in teacher.model.parameters()) / _PACKING_RATE + _COMPILING_SECONDS
     deadline = Deadline(max(total.left / 4, _LEARNING * (total.left - closing)))
-    library, widths = Library(teacher, text, deadline.seconds, random), (shape.key_dim, shape.value_dim)
-    allowed = boundaries.searched(teacher) if shape.boundary is None else range(shape.boundary, shape.boundary + 1)
-    drill = library.drill(allowed)
-    candidates = boundaries.candidates(teacher) if shape.boundary is None else allowed
-    search = deadline.share(_SEARCHING)
-    teacher.habits.clear()
-    library.add(candidates, True, search.share(0.5), _SEARCH_TOKENS)
-    trial, searched_tokens = Deadline(0), library.tokens
-    found, tries = boundaries.choose(teacher, library.recordings, drill, candidates, widths, search)
-    fit_seconds, chosen = trial.spent / tries, found.design.boundary
+    recorder, widths = Recorder(teacher, text, deadline.seconds, random), (shape.key_dim, shape.value_dim)
+    found, fit_seconds = _first_fit(recorder, shape, deadline)
+    chosen, searched_tokens = found.design.boundary, recorder.tokens
     log.info("The encoder is the first %d of %d layers. Recording the original.", chosen, len(teacher.layers))
 
-    library.keep(chosen)
+    recorder.keep(chosen)
     # A fit costs about a tenth of its tokens' recording, besides what the first one took.
     recording = Deadline((_RECORDING * deadline.left - fit_seconds) / 1.1)
-    library.add(range(chosen, chosen + 1), True, recording)
-    if (fitted := library.tokens) > searched_tokens:
+    recorder.add(range(chosen, chosen + 1), recording, study=True)
+    if (fitted := recorder.tokens) > searched_tokens:
         log.info("Fitting the global cache to %s tokens.", f"{fitted:,}")
-        found = fit(teacher, library.recordings, chosen, *widths)
-    weights, distilled = distil(library, found, deadline)
+        found = fit(teacher, recorder.recordings, chosen, *widths)
+    weights, distilled = distil(recorder, found, deadline)
     if not all(weight.isfinite().all() for weight in weights.values()):
         raise TrainingError(f"The fit to {checkpoint.source} gives numbers that are not finite. Try other text.")
     return found.design, weights, (fitted, distilled)
+
+
+def _first_fit(recorder: Recorder, shape: Shape, deadline: Deadline) -> tuple[Fit, float]:
+    """To a little text, at the boundary that is given or found. With the seconds that such a fit takes."""
+    teacher, widths = recorder.teacher, (shape.key_dim, shape.value_dim)
+    allowed = boundaries.searched(teacher) if shape.boundary is None else range(shape.boundary, shape.boundary + 1)
+    drill = recorder.drill(allowed)
+    candidates = boundaries.candidates(teacher) if shape.boundary is None else allowed
+    teacher.habits.clear()
+    search = deadline.share(_SEARCHING)
+    recorder.add(candidates, search.share(0.5), _SEARCH_TOKENS, study=True)
+    trial = Deadline(0)
+    found, tries = boundaries.choose(teacher, recorder.recordings, drill, candidates, widths, search)
+    return found, trial.spent / tries

@@ -18,8 +18,8 @@ from fourfold.tasks.loading import open_source
 from fourfold.training import scratch
 from fourfold.training.examples import Dataset, Ids
 from fourfold.training.objectives import choice
-from fourfold.training.objectives.encoder import WINDOW, Encoder
 from fourfold.training.objectives.labels import Labels, find_labels, labels_of
+from fourfold.training.objectives.preparer import WINDOW, Preparer
 from fourfold.training.options import Options
 from fourfold.training.records import Data, Table, read_table
 from fourfold.training.student import Student
@@ -116,11 +116,11 @@ def prepare(data: Data, validation: Data | bool | None, options: Options, worksp
     if head != "tokens":
         labels = labels_of(teacher) if teacher else find_labels(table, head, options.labels, checkpoint)
     student, models = Student(checkpoint, head, labels), [checkpoint, *filter(None, [teacher])]
-    encoder = Encoder(checkpoint, options, min(m.spec.context if head == "tokens" else m.input_limit for m in models))
+    preparer = Preparer(checkpoint, options, min(m.spec.context if head == "tokens" else m.input_limit for m in models))
     if teacher:
-        choice.fit_to_teacher(encoder, teacher)
+        choice.fit_to_teacher(preparer, teacher)
     build = choice.builder_for(objective, table, options, None if teacher else labels)
-    job = Job(options, student, teacher, labels, *_datasets(build, encoder, table, held, validation is not False))
+    job = Job(options, student, teacher, labels, *_datasets(build, preparer, table, held, validation is not False))
     for model in models:
         rows = min(vocabulary(model.spec, stack) for stack in model.spec.stacks.values())
         if (highest := job.vocabulary[-1]) >= rows:
@@ -135,22 +135,22 @@ def _opened(options: Options, name: str) -> Checkpoint | None:
 
 
 def _datasets(
-    build: choice.Builder, encoder: Encoder, table: Table, held: Table | None, validates: bool
+    build: choice.Builder, preparer: Preparer, table: Table, held: Table | None, validates: bool
 ) -> tuple[Dataset, Dataset]:
-    training, validation = build(table, encoder), Dataset()
+    training, validation = build(table, preparer), Dataset()
     if held:
-        if encoder.options.objective != "distill" and table.has_targets:
+        if preparer.options.objective != "distill" and table.has_targets:
             held.require_targets("the targets")
-        if encoder.options.objective == "classify" and held.has_pairs != table.has_pairs:
+        if preparer.options.objective == "classify" and held.has_pairs != table.has_pairs:
             raise InputError("Only one of the data and the validation has pairs of texts. Give both the same columns.")
-        if not (validation := build(held, encoder)):
+        if not (validation := build(held, preparer)):
             raise InputError("The validation has nothing to score. Give it more text, or leave it out.")
     elif validates:
         training, validation = training.split()
         log.info("Holding out %s of the examples for validation.", f"{len(validation):,}" if validation else "none")
-    if encoder.truncated:
-        lost = f" Of those, {encoder.emptied:,} lost their whole answer and are left out." * bool(encoder.emptied)
-        log.warning("Texts that were too long, and have been cut: %s.%s", f"{encoder.truncated:,}", lost)
+    if preparer.truncated:
+        lost = f" Of those, {preparer.emptied:,} lost their whole answer and are left out." * bool(preparer.emptied)
+        log.warning("Texts that were too long, and have been cut: %s.%s", f"{preparer.truncated:,}", lost)
     if not training:
         raise InputError("No example has anything to learn from. Give more text, or raise --max-length.")
     return training, validation

@@ -14,8 +14,8 @@ from fourfold.tasks.abilities import tokenizer_of
 from fourfold.tasks.windows import Frames
 from fourfold.training.examples import Dataset
 from fourfold.training.objectives import answers, labelling, text
-from fourfold.training.objectives.encoder import Encoder
 from fourfold.training.objectives.labels import Labels
+from fourfold.training.objectives.preparer import Preparer
 from fourfold.training.options import Options
 from fourfold.training.records import Table
 
@@ -28,7 +28,7 @@ _FOR_TOKENS: dict[Architecture, str] = {
     "causal-encoder-decoder": "next-token",
 }
 
-Builder = Callable[[Table, Encoder], Dataset]
+Builder = Callable[[Table, Preparer], Dataset]
 
 
 def objective_for(asked: str, architecture: Architecture, teacher: Checkpoint | None) -> str:
@@ -69,17 +69,17 @@ def builder_for(objective: str, table: Table, options: Options, labels: Labels |
     return {"mlm": text.masked_tokens, "next-token": text.next_tokens, "seq2seq": text.corrupted_spans}[objective]
 
 
-def fit_to_teacher(encoder: Encoder, teacher: Checkpoint) -> None:
+def fit_to_teacher(preparer: Preparer, teacher: Checkpoint) -> None:
     """Both read the same ids. Only added tokens at the end of one's vocabulary may be missing from the other's."""
-    theirs, ours = (tokenizer_of(each).backend.get_vocab() for each in (teacher, encoder.checkpoint))
+    theirs, ours = (tokenizer_of(each).backend.get_vocab() for each in (teacher, preparer.checkpoint))
     if not (theirs.items() <= ours.items() or ours.items() <= theirs.items()):
         raise TaskError(
             f"{teacher.source} and its student have different tokenizers. Choose a student with the teacher's, or "
             "make a new one with --architecture, which borrows it."
         )
-    stacks = encoder.checkpoint.spec.stacks.values()
+    stacks = preparer.checkpoint.spec.stacks.values()
     if (frame := Frames(teacher).pair).segment_ids and not any(s.embedding and s.embedding.segments for s in stacks):
-        encoder.frames.pair = frame  # the teacher needs its segments, and this student takes no notice of them
+        preparer.frames.pair = frame  # the teacher needs its segments, and this student takes no notice of them
 
 
 def with_chat_template(checkpoint: Checkpoint, options: Options) -> Checkpoint:

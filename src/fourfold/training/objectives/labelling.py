@@ -13,52 +13,52 @@ from fourfold.tasks.tag import OUTSIDE, parse_tag
 from fourfold.tasks.windows import truncated_pair
 from fourfold.tasks.words import split_words
 from fourfold.training.examples import Dataset, Example, ids
-from fourfold.training.objectives.encoder import Encoder
 from fourfold.training.objectives.labels import Labels, values
+from fourfold.training.objectives.preparer import Preparer
 from fourfold.training.records import Record, Table
 
 
-def classes(table: Table, encoder: Encoder, labels: Labels | None) -> Dataset:
+def classes(table: Table, preparer: Preparer, labels: Labels | None) -> Dataset:
     """Each window of a long text has the text's label. With no `labels`, a teacher will give the targets."""
     texts, targets, examples = [], [], []
     for record in table.records:
         with record.blamed():
             texts += [record.text(), record.text("pair")] if table.has_pairs else [record.text()]
             targets.append(labels.target(record.target) if labels else ids([0]))
-    encoded = iter(encoder.encode(texts))
-    frame = encoder.frames.pair if table.has_pairs else encoder.frames.single
-    room = encoder.limit - frame.size
+    encoded = iter(preparer.encode(texts))
+    frame = preparer.frames.pair if table.has_pairs else preparer.frames.single
+    room = preparer.limit - frame.size
     for record, target in zip(table.records, targets, strict=True):
         first, second = next(encoded).tolist(), next(encoded).tolist() if table.has_pairs else []
         with record.blamed():
-            if table.has_pairs and encoder.cut("The pair", len(first) + len(second) + frame.size):
+            if table.has_pairs and preparer.cut("The pair", len(first) + len(second) + frame.size):
                 kept = truncated_pair(len(first), len(second), room)
                 first, second = first[: kept[0]], second[: kept[1]]
             if not first and not second and not frame.size:
                 raise InputError("The text has no tokens. Remove the row.")
-        for window in encoder.windows(len(first), room):
+        for window in preparer.windows(len(first), room):
             tokens = frame.wrap(first[window], second)
-            if encoder.has_source:  # it reads the text twice: as its source, and one step late in its decoder
+            if preparer.has_source:  # it reads the text twice: as its source, and one step late in its decoder
                 examples.append(
-                    Example(ids([start_token(encoder.checkpoint), *tokens[:-1]]), target, None, ids(tokens))
+                    Example(ids([start_token(preparer.checkpoint), *tokens[:-1]]), target, None, ids(tokens))
                 )
             else:
                 examples.append(Example(ids(tokens), target, segments=frame.segments(len(first[window]), len(second))))
     return Dataset(examples)
 
 
-def tags(table: Table, encoder: Encoder, labels: Labels | None) -> Dataset:
+def tags(table: Table, preparer: Preparer, labels: Labels | None) -> Dataset:
     """A word's first token has its tag. With no `labels`, a teacher will give the targets."""
     examples: list[Example] = []
     for record in table.records:
         with record.blamed():
-            examples += _tagged(record, encoder, labels)
+            examples += _tagged(record, preparer, labels)
     return Dataset(examples)
 
 
-def _tagged(record: Record, encoder: Encoder, labels: Labels | None) -> Iterator[Example]:
+def _tagged(record: Record, preparer: Preparer, labels: Labels | None) -> Iterator[Example]:
     given = [string(word, "Each word") for word in values(record, "input")]
-    words = split_words(encoder.tokenizer, " ".join(given))
+    words = split_words(preparer.tokenizer, " ".join(given))
     if not len(words.firsts):
         raise InputError("The row has no words. Remove it.")
     firsts, targets = ids(words.firsts), np.zeros(len(words.firsts), np.int32)
@@ -76,8 +76,8 @@ def _tagged(record: Record, encoder: Encoder, labels: Labels | None) -> Iterator
             ]
         )
         firsts, targets = firsts[targets >= 0], targets[targets >= 0]
-    frame = encoder.frames.single
-    for window in encoder.windows(len(words.ids), encoder.limit - frame.size):
+    frame = preparer.frames.single
+    for window in preparer.windows(len(words.ids), preparer.limit - frame.size):
         if (inside := (firsts >= window.start) & (firsts < window.stop)).any():
             scored = firsts[inside] - window.start + len(frame.before)
             yield Example(ids(frame.wrap(words.ids[window])), targets[inside], scored)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -106,8 +107,8 @@ def _refuse_mistyped(table: Table, found: set[str]) -> None:
     meant = "If these are the classes that you mean, list them in --labels."
     spellings: dict[str, str] = {}
     for name in sorted(found):
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
-            raise InputError(f"The labels {other!r} and {name!r} differ only in case. Spell them alike. {meant}")
+        if (other := spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)) != name:
+            raise InputError(f"The labels {other!r} and {name!r} look like one label. Spell them alike. {meant}")
     written = [match for name in found if (match := _WRITTEN_NUMBER.fullmatch(name))]
     if 2 * len(written) > len(found) and any(match[1] for match in written):
         record = next(each for each in table.records if not _NUMBER.fullmatch(str(each.target).strip()))

@@ -13,33 +13,33 @@ from fourfold.engine.options import start_token
 from fourfold.errors import TaskError
 from fourfold.tasks.windows import Frame
 from fourfold.training.examples import Dataset, Example, Ids, ids
-from fourfold.training.objectives.encoder import Encoder, following
+from fourfold.training.objectives.preparer import Preparer, following
 from fourfold.training.records import Table
 
 MASKED_SHARE = 0.15
 MEAN_SPAN = 3
 
 
-def next_tokens(table: Table, encoder: Encoder) -> Dataset:
+def next_tokens(table: Table, preparer: Preparer) -> Dataset:
     """Windows overlap by a token, so that each is predicted once. None holds parts of two documents."""
-    before, examples = ids(encoder.frames.single.before), []
-    for document in _documents(table, encoder):
-        document = np.append(document, ids([encoder.end]))
-        for window in encoder.windows(len(document) - 1, encoder.window - len(before)):
+    before, examples = ids(preparer.frames.single.before), []
+    for document in _documents(table, preparer):
+        document = np.append(document, ids([preparer.end]))
+        for window in preparer.windows(len(document) - 1, preparer.window - len(before)):
             tokens = np.concatenate([before, document[window.start : window.stop + 1]])
             if scored := range(max(0, len(before) - (window.start == 0)), len(tokens) - 1):
                 examples.append(following(tokens, scored))
     return Dataset(examples)
 
 
-def masked_tokens(table: Table, encoder: Encoder) -> Dataset:
-    mask, frame = encoder.special("mask"), encoder.frames.single
+def masked_tokens(table: Table, preparer: Preparer) -> Dataset:
+    mask, frame = preparer.special("mask"), preparer.frames.single
     if mask is None:
         raise TaskError(
-            f"{encoder.checkpoint.source} has no mask token, so it cannot learn masked tokens. Use another."
+            f"{preparer.checkpoint.source} has no mask token, so it cannot learn masked tokens. Use another."
         )
-    vocabulary = min(encoder.tokenizer.backend.get_vocab_size(), encoder.checkpoint.spec.vocabulary)
-    return Dataset(list(_windows(table, encoder, frame.size)), partial(_mask, frame, mask, vocabulary))
+    vocabulary = min(preparer.tokenizer.backend.get_vocab_size(), preparer.checkpoint.spec.vocabulary)
+    return Dataset(list(_windows(table, preparer, frame.size)), partial(_mask, frame, mask, vocabulary))
 
 
 def _mask(frame: Frame, mask: int, vocabulary: int, example: Example, generator: np.random.Generator) -> Example:
@@ -52,13 +52,13 @@ def _mask(frame: Frame, mask: int, vocabulary: int, example: Example, generator:
     return Example(tokens, targets, scored)
 
 
-def corrupted_spans(table: Table, encoder: Encoder) -> Dataset:
+def corrupted_spans(table: Table, preparer: Preparer) -> Dataset:
     """T5's objective where the tokenizer has its sentinels. With a mask token instead, BART's: restore the text."""
-    found = (encoder.tokenizer.backend.token_to_id(f"<extra_id_{index}>") for index in count())
-    sentinels, mask = list(takewhile(lambda token: token is not None, found)), encoder.special("mask")
+    found = (preparer.tokenizer.backend.token_to_id(f"<extra_id_{index}>") for index in count())
+    sentinels, mask = list(takewhile(lambda token: token is not None, found)), preparer.special("mask")
     if not sentinels and mask is None:
-        raise TaskError(f"{encoder.checkpoint.source} has neither <extra_id_0> nor a mask token to mark a span with.")
-    frame, start, end = encoder.frames.single, start_token(encoder.checkpoint), encoder.end
+        raise TaskError(f"{preparer.checkpoint.source} has neither <extra_id_0> nor a mask token to mark a span with.")
+    frame, start, end = preparer.frames.single, start_token(preparer.checkpoint), preparer.end
 
     def corrupt(example: Example, generator: np.random.Generator) -> Example:
         text, done = example.tokens.tolist(), 0
@@ -71,7 +71,7 @@ def corrupted_spans(table: Table, encoder: Encoder) -> Dataset:
         target = [start, *(target if sentinels else frame.before + text), end]
         return following(ids(target), range(len(target) - 1), ids(frame.wrap(source + text[done:])))
 
-    return Dataset(list(_windows(table, encoder, len(frame.before) + max(1, len(frame.after)))), corrupt)
+    return Dataset(list(_windows(table, preparer, len(frame.before) + max(1, len(frame.after)))), corrupt)
 
 
 def _spans(length: int, most: int, generator: np.random.Generator) -> Iterator[slice]:
@@ -83,17 +83,17 @@ def _spans(length: int, most: int, generator: np.random.Generator) -> Iterator[s
     return (slice(kept + ends[index], kept + ends[index + 1]) for index, kept in enumerate(kept_before))
 
 
-def _documents(table: Table, encoder: Encoder) -> list[Ids]:
+def _documents(table: Table, preparer: Preparer) -> list[Ids]:
     texts = []
     for record in table.records:
         with record.blamed():
             if not isinstance(record.input, str) or record.input.strip():  # a blank row has nothing to lose
                 texts.append(record.text())
-    return encoder.encode(texts)
+    return preparer.encode(texts)
 
 
-def _windows(table: Table, encoder: Encoder, reserved: int) -> Iterator[Example]:
+def _windows(table: Table, preparer: Preparer, reserved: int) -> Iterator[Example]:
     """Bare text, which its noise gives a frame and targets."""
-    for document in filter(len, _documents(table, encoder)):
-        for window in encoder.windows(len(document), encoder.window - reserved):
+    for document in filter(len, _documents(table, preparer)):
+        for window in preparer.windows(len(document), preparer.window - reserved):
             yield Example(document[window], document[:0])

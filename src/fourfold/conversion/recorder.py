@@ -1,4 +1,4 @@
-"""The recorded documents that a conversion learns from, and the recording of more."""
+"""Records the documents that a conversion learns from, as time and memory allow, and holds them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _EPOCHS = 3
 _MOST_TOKENS = 250_000  # held at once
 
 
-class Library:
+class Recorder:
     def __init__(self, teacher: Teacher, corpus: Corpus, seconds: float, random: Random) -> None:
         """`seconds` is the time of the whole conversion, of which no one document may take much."""
         self.teacher, self.corpus, self.random, self.pace = teacher, corpus, random, Pace(teacher.spec)
@@ -36,7 +36,7 @@ class Library:
         )
         return self._record(length, boundaries, study=True, drill=True)
 
-    def add(self, boundaries: range, study: bool, deadline: Deadline, tokens: int = _MOST_TOKENS) -> None:
+    def add(self, boundaries: range, deadline: Deadline, tokens: int = _MOST_TOKENS, *, study: bool) -> None:
         """Record until there are that many tokens, or time or memory is used up. There is always one document."""
         while not self.recordings or (
             sum(map(len, self.recordings)) < min(tokens, _MOST_TOKENS) and self._has_room(deadline)

@@ -18,7 +18,7 @@ WINDOW = 512  # the default length of the pieces that running text is cut into
 _STRETCHES_AT_ONCE = 64
 
 
-class Encoder:
+class Preparer:
     def __init__(self, checkpoint: Checkpoint, options: Options, limit: int) -> None:
         """`limit` is the most tokens that the model can take."""
         if options.max_length and options.max_length > limit:
