@@ -114,8 +114,9 @@ def run_train(given: dict[str, Any]) -> int:
 
 
 def _summary(trained: Trained) -> str:
+    steps = len(trained.losses)
     lines = [
-        f"Trained for {len(trained.losses):,} steps on {trained.tokens:,} tokens in {_clock(trained.seconds)} "
+        f"Trained for {steps:,} step{'s' * (steps > 1)} on {trained.tokens:,} tokens in {_clock(trained.seconds)} "
         f"({trained.tokens / trained.seconds:,.0f} tokens/s)."
     ]
     if trained.validations:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from importlib.resources import files
 from itertools import chain, cycle, islice, zip_longest
 from pathlib import Path
 from random import Random
 from typing import Any
 
 from fourfold.api import Model
+from fourfold.backends.sample import sample_text
 from fourfold.conversion.budget import Deadline
 from fourfold.errors import InputError
 from fourfold.families import Checkpoint
@@ -105,7 +105,7 @@ def write(model: Model, tokens: int, deadline: Deadline, random: Random) -> list
     checkpoint = model.checkpoint
     texts: list[str] = []
     corpus, length = Corpus(checkpoint, []), min(_WRITTEN, checkpoint.spec.context - 1)
-    varied = files("fourfold.backends").joinpath("calibration.txt").read_text(encoding="utf-8").split("\n\n")
+    varied = sample_text().split("\n\n")
     openings = [corpus.start + corpus.encode(text)[: min(_OPENING, length // 4)] for text in varied if text.isascii()]
     ordinary: dict[str, Any] = {"temperature": 0.9, "top_p": 0.95, "top_k": 50, "beams": 1, "repetition_penalty": 1.05}
     while not texts or (deadline.left and tokens > 0):

@@ -147,7 +147,10 @@ def _datasets(
             raise InputError("The validation has nothing to score. Give it more text, or leave it out.")
     elif validates:
         training, validation = training.split()
-        log.info("Holding out %s of the examples for validation.", f"{len(validation):,}" if validation else "none")
+        if validation:
+            log.info("Holding out %s of the examples for validation.", f"{len(validation):,}")
+        else:
+            log.info("There are too few examples to hold any out for validation.")
     if preparer.truncated:
         lost = f" Of those, {preparer.emptied:,} lost their whole answer and are left out." * bool(preparer.emptied)
         log.warning("Texts that were too long, and have been cut: %s.%s", f"{preparer.truncated:,}", lost)
