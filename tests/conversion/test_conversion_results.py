@@ -162,7 +162,7 @@ def test_bad_input_is_refused_before_anything_is_written(tiny, tmp_path, family,
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("factor", [0, float("nan")])
+@pytest.mark.parametrize("factor", [0, 1e30])
 def test_a_broken_model_is_named(tiny, prose, tmp_path, factor):
     weights = shutil.copytree(tiny("llama"), tmp_path / "source") / "model.safetensors"
     save_file({name: weight * factor for name, weight in load_file(weights).items()}, weights)

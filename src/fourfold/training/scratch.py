@@ -80,7 +80,7 @@ def create(folder: Path, options: Options, context: int, texts: Iterable[str], l
 
 def _described(architecture: Architecture, sizes: dict[str, Any]) -> tuple[dict[str, Any], ModelSpec]:
     """The config as it is saved, and its spec."""
-    config = sizes | {"tie_word_embeddings": True, "dtype": "float32"}
+    config: dict[str, Any] = sizes | {"tie_word_embeddings": True, "dtype": "float32"}
     spec = family_of(config["model_type"]).translate(with_defaults(config))
     spec = replace(spec, heads={"tokens": spec.heads["tokens"]})
     if architecture == "causal-encoder-decoder":
