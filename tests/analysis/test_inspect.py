@@ -200,6 +200,11 @@ def test_json_from_a_config_alone(folder, command, tmp_path):
     assert {"backbone", "engram", "total", "active_prefill", "active_decode"} <= printed[0]["parameters"].keys()
 
 
+def test_a_config_in_this_folder_goes_by_its_name(folder, monkeypatch):
+    monkeypatch.chdir(folder("gpt2"))
+    assert "<h1>./config.json</h1>" in inspect("./config.json").html()
+
+
 def test_models_side_by_side(folder, command):
     status, out, err = command("inspect", *map(folder, ("bert", "t5", "ced")), "--context", 200, "--memory", "100kB")
     assert status == 0

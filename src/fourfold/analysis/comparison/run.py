@@ -11,16 +11,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import median
 from typing import Any, get_args
 
 import numpy as np
 
 from fourfold import backends, training
+from fourfold.analysis import cost
 from fourfold.analysis.comparison import budget
 from fourfold.analysis.comparison.contests import CONTESTS, Contest, Marks
 from fourfold.analysis.comparison.results import Comparison, Conditions, Result, Spread
 from fourfold.analysis.comparison.verdict import figure, gap, recommend, spread
-from fourfold.analysis.cost import inspect
 from fourfold.api import Model, load
 from fourfold.errors import InputError, TaskError
 from fourfold.pages import saving
@@ -191,8 +192,10 @@ def _train(
 def _fewer_notices() -> Iterator[None]:
     """Each run would say the same few things."""
 
+    chatty = (*training.__path__, *backends.__path__, *cost.__path__)
+
     def passes(record: logging.LogRecord) -> bool:
-        return record.levelno > logging.INFO or not record.pathname.startswith((*training.__path__, *backends.__path__))
+        return record.levelno > logging.INFO or not record.pathname.startswith(chatty)
 
     log.addFilter(passes)
     try:
@@ -259,7 +262,7 @@ def _judged(
                 quality=spread(np.array(entrant.marks) @ shares),
                 behind_best=gap(best, merits[name], shares),
                 speed=timed[name],
-                training_tokens_per_second=conditions.tokens * len(runs) / sum(run.seconds for run in runs),
+                training_tokens_per_second=conditions.tokens / median(run.seconds for run in runs),  # the first warms up
                 cache_bytes=_cache_bytes(models[name], contest),
                 losses=tuple(np.mean([run.losses for run in runs], axis=0).tolist()),
             )
@@ -278,7 +281,8 @@ def _judged(
 def _cache_bytes(model: Model, contest: Contest) -> int:
     has_source = model.architecture == "encoder-decoder"
     tokens = (contest.reply or contest.prompt) if has_source else contest.prompt + contest.reply
-    cache = inspect(model.checkpoint.spec, context=tokens, precision=model.precision).cache
+    with _fewer_notices():
+        cache = cost.inspect(model.checkpoint.spec, context=tokens, precision=model.precision).cache
     return round(
         cache.global_bytes_per_token * tokens + cache.source_bytes_per_token * contest.prompt + cache.window_bytes
     )

@@ -90,6 +90,7 @@ def blueprint(config: Config) -> Blueprint:
 
 
 def _drawn(config: Config) -> bytes:
+    storage.log.info("Working out this model's layout. Later runs reuse the result.")
     from fourfold.backends.capture import capture
     from fourfold.families.mapped import ITEM_BYTES, stored_as
     from fourfold.families.registry import family_of

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from html import escape
 from itertools import groupby
+from pathlib import PurePath
 from typing import TypeVar
 
 from fourfold.analysis.cost.report import CacheTensor, Inspection, Part
@@ -118,7 +119,7 @@ def _tokens(value: float) -> str:
 
 def _names(found: Sequence[Inspection]) -> dict[str, Inspection]:
     """The last part of each one's name, unless two would then be alike."""
-    short = [each.model.removesuffix("/config.json").rstrip("/").rpartition("/")[2] or each.model for each in found]
+    short = [PurePath(each.model.removesuffix("/config.json")).name or each.model for each in found]
     if len(set(short)) < len(short):
         short = [f"{number}: {name}" for number, name in enumerate(short, 1)]
     return dict(zip(short, found, strict=True))
