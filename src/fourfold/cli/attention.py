@@ -139,7 +139,9 @@ def _table(found: Attention, name: str, position: int, head: int | None) -> str:
 
     whose = "the mean of the heads" if head is None else f"head {head}"
     header = ["first", "second", "third", *kinds]
-    note = f"What '{spelt(queries.texts[position])}' ({position}) reads most, in {whose}."
+    aligns = name == "cross" and found.written.ids
+    purpose = f" to write '{spelt(found.written.texts[position])}'" if aligns else ""
+    note = f"What '{spelt(queries.texts[position])}' ({position}) reads most{purpose}, in {whose}."
     return Table(name.capitalize(), header, list(map(row, layers)), note, words=1 + _STRONGEST).text()
 
 

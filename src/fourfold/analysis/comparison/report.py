@@ -36,11 +36,12 @@ def _table(comparison: Comparison) -> tables.Table:
         ]
 
     header = ["parameters", metric, *["perplexity"] * (metric == "loss"), "behind", f"{unit}/s", "cache"]
-    note = (
-        f"The ± of the {metric} is the standard deviation over the seeds; that of the gap is a 95% interval over the "
-        f"seeds and the held-out rows. {comparison.baseline_method.capitalize()} scores "
-        f"{figure(comparison.baseline, metric)}."
-    )
+    note = f"{comparison.baseline_method.capitalize()} scores {figure(comparison.baseline, metric)}."
+    if len(comparison.conditions.seeds) > 1:
+        note += (
+            f" The ± of the {metric} is the standard deviation over the seeds; that of the gap is a 95% interval over "
+            "the seeds and the held-out rows."
+        )
     return tables.Table("Results", [*header, "training tokens/s"], list(map(row, comparison.results)), note)
 
 

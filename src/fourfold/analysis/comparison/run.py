@@ -12,11 +12,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
+from types import ModuleType
 from typing import Any, get_args
 
 import numpy as np
 
-from fourfold import backends, training
+from fourfold import backends, families, training
 from fourfold.analysis import cost
 from fourfold.analysis.comparison import budget
 from fourfold.analysis.comparison.contests import CONTESTS, Contest, Marks
@@ -85,7 +86,7 @@ def compare(
         saving.destination(output, settings.overwrite, files, saving.HTML)
     if keep is not None and (not isinstance(keep, str | os.PathLike) or not os.fspath(keep)):
         raise InputError(f"keep must be a folder's name, not {arguments.describe(keep)}.")
-    with tempfile.TemporaryDirectory(prefix="fourfold-") as temporary:
+    with tempfile.TemporaryDirectory(prefix="fourfold-") as temporary, _without_notices(families, backends, cost):
         workspace = Path(temporary)
         contest = _contest(kind, data, validation, tokens or kind.usual_tokens, settings, workspace)
         steps, batch_size = budget.schedule(contest, tokens, settings.batch_size)
@@ -155,7 +156,7 @@ def _equal_entrants(
     shared = {name: getattr(settings, name) for name in _LEARNING}
     shared |= {"tokenizer": contest.lender.folder, "steps": steps, "batch_size": batch_size}
     lessons = {name: contest.lesson(name) | shared | {"architecture": name} for name in names}
-    with _fewer_notices(), joined(settings.device, settings.threads):
+    with _without_notices(training), joined(settings.device, settings.threads):
         widths = budget.equal_sizes(lessons, workspace)
     return {name: _Entrant(lessons[name] | {"feed_forward": widths[name]}) for name in names}
 
@@ -177,7 +178,7 @@ def _train(
             if on_step:
                 on_step(replace(now, step=index * now.steps + now.step, steps=len(runs) * now.steps, seconds_left=left))
 
-        with _fewer_notices():
+        with _without_notices(training):
             run = training.train(
                 folder / f"{name}-{seed}", **entrant.lesson, validation=False, seed=seed, on_step=report
             )
@@ -189,13 +190,12 @@ def _train(
 
 
 @contextmanager
-def _fewer_notices() -> Iterator[None]:
-    """Each run would say the same few things."""
-
-    chatty = (*training.__path__, *backends.__path__, *cost.__path__)
+def _without_notices(*packages: ModuleType) -> Iterator[None]:
+    """Each run would say the same few things, about folders that the user never sees."""
+    folders = tuple(folder for package in packages for folder in package.__path__)
 
     def passes(record: logging.LogRecord) -> bool:
-        return record.levelno > logging.INFO or not record.pathname.startswith(chatty)
+        return record.levelno > logging.INFO or not record.pathname.startswith(folders)
 
     log.addFilter(passes)
     try:
@@ -262,7 +262,8 @@ def _judged(
                 quality=spread(np.array(entrant.marks) @ shares),
                 behind_best=gap(best, merits[name], shares),
                 speed=timed[name],
-                training_tokens_per_second=conditions.tokens / median(run.seconds for run in runs),  # the first warms up
+                training_tokens_per_second=conditions.tokens
+                / median(run.seconds for run in runs),  # the first warms up
                 cache_bytes=_cache_bytes(models[name], contest),
                 losses=tuple(np.mean([run.losses for run in runs], axis=0).tolist()),
             )
@@ -281,8 +282,7 @@ def _judged(
 def _cache_bytes(model: Model, contest: Contest) -> int:
     has_source = model.architecture == "encoder-decoder"
     tokens = (contest.reply or contest.prompt) if has_source else contest.prompt + contest.reply
-    with _fewer_notices():
-        cache = cost.inspect(model.checkpoint.spec, context=tokens, precision=model.precision).cache
+    cache = cost.inspect(model.checkpoint.spec, context=tokens, precision=model.precision).cache
     return round(
         cache.global_bytes_per_token * tokens + cache.source_bytes_per_token * contest.prompt + cache.window_bytes
     )

@@ -90,9 +90,9 @@ def _tie_broken(tied: list[Result]) -> tuple[Result, str, str]:
     least = min(result.cache_bytes for result in quick)
     chosen, *alike = (result for result in quick if result.cache_bytes == least)
     if len(alike) + 1 < len(quick):
-        reason = f"Speed does not part {_listed(quick)}. Choose the {chosen.architecture}, for the smallest cache."
+        reason = f"In speed, {_listed(quick)} are level. Choose the {chosen.architecture}, for the smallest cache."
         return chosen, "cache", reason
-    reason = f"Neither speed nor cache parts {_listed(quick)}. The {chosen.architecture} has the best mean of them."
+    reason = f"Neither speed nor cache separates {_listed(quick)}. The {chosen.architecture} has the best mean."
     return chosen, "nothing", reason
 
 

@@ -25,6 +25,7 @@ from fourfold.tasks import arguments
 from fourfold.tasks.loading import choose_settings
 
 Source = str | os.PathLike[str] | ModelSpec
+Names = dict[str, None]  # a set that keeps its order
 
 MOST = 2**40  # tokens of context, or sequences in a batch
 _PART = re.compile(r"(?:en|de)coder\.layers\.\d+|memories\.\d+|drafter|heads")
@@ -135,7 +136,7 @@ def _inspection(
             longest_context=longest,
         ),
         layers=tuple(layers),
-        other_parts=tuple(part for part in parts if part not in layers),
+        other_parts=tuple(part for part in parts if ".layers." not in part.name),
         by_context=tuple(points),
     )
 
@@ -154,7 +155,7 @@ def _per_token(model: Blueprint, context: int, replay: Mode) -> tuple[Cost, Cost
     return flops(prefill(model.spec, context, replay)) / context, flops(decode(model.spec, context))
 
 
-def part_of(name: str) -> str:
+def _part_of(name: str) -> str:
     """The part that a parameter or a cache belongs to."""
     found = _PART.match(name)
     return found[0] if found else "embeddings" if name == "tokens" or ".embedding." in name else "other"
@@ -166,7 +167,7 @@ def _located(plan: Plan) -> Iterator[tuple[str, Step]]:
     for step in plan:
         if name := next((weight.name for weight in step.uses(Weight) if _NAME.fullmatch(weight.name)), None):
             tied_head = name.endswith("tokens") and "table" not in step.arguments
-            part = "heads" if tied_head else part_of(name)
+            part = "heads" if tied_head else _part_of(name)
         yield part, step
 
 
@@ -189,8 +190,22 @@ def _active(model: Blueprint, runs: list[Run]) -> Counter[str]:
                     shares[name] = work.shares.get(argument, 1)
     active: Counter[str] = Counter()
     for name in shares.keys() & model.parameters.keys():
-        active[part_of(name)] += round(shares[name] * model.parameters[name])
+        active[_part_of(name)] += round(shares[name] * model.parameters[name])
     return active
+
+
+def _roles_and_reads(model: Blueprint, runs: list[Run]) -> tuple[dict[str, Names], dict[str, Names]]:
+    """By part: the words for what it does, and the caches of other parts that it attends to."""
+    roles, reads = defaultdict[str, Names](dict), defaultdict[str, Names](dict)
+    for run in runs:
+        for part, step in _located(model.plans[run.program]):
+            work = work_of(step, run.batch)
+            borrowed = [owner for owner in work.cached if _part_of(owner) != part]
+            reads[part] |= dict.fromkeys(borrowed)
+            if work.role:
+                shared = borrowed and step.op == "attend" and not step.arguments["cross"]
+                roles[part][f"shared {work.role}" if shared else work.role] = None
+    return roles, reads
 
 
 def _parts(meter: Meter, tensors: tuple[report.CacheTensor, ...], context: int, replay: Mode) -> list[report.Part]:
@@ -200,21 +215,14 @@ def _parts(meter: Meter, tensors: tuple[report.CacheTensor, ...], context: int, 
     active_first, active_later = _active(model, prompt_token(spec, replay)), _active(model, token)
     sizes: Counter[str] = Counter()
     for name, size in model.parameters.items():
-        sizes[part_of(name)] += size
-    roles: dict[str, dict[str, None]] = defaultdict(dict)
-    reads: dict[str, dict[str, None]] = defaultdict(dict)
-    for run in (*prompt, *token):
-        for part, step in _located(model.plans[run.program]):
-            work = work_of(step, run.batch)
-            borrowed = [owner for owner in work.cached if part_of(owner) != part]
-            reads[part] |= dict.fromkeys(borrowed)
-            if work.role:
-                shared = borrowed and step.op == "attend" and not step.arguments["cross"]
-                roles[part][f"shared {work.role}" if shared else work.role] = None
+        sizes[_part_of(name)] += size
+    own: dict[str, list[report.CacheTensor]] = defaultdict(list)
+    for tensor in tensors:
+        own[_part_of(tensor.owner)].append(tensor)
+    roles, reads = _roles_and_reads(model, [*prompt, *token])
     layers = [f"{name}.layers.{index}" for name, stack in spec.stacks.items() for index in range(len(stack.layers))]
     parts = []
     for name in dict.fromkeys([*layers, *sorted({*sizes, *first, *later})]):
-        own = [tensor for tensor in tensors if part_of(tensor.owner) == name]
         parts.append(
             report.Part(
                 name=name,
@@ -225,8 +233,10 @@ def _parts(meter: Meter, tensors: tuple[report.CacheTensor, ...], context: int, 
                 active_decode=active_later[name],
                 prefill_flops=first[name].flops / context,
                 decode_flops=later[name].flops,
-                cache_bytes_per_token=sum(each.bytes_per_token for each in own if each.kind in ("global", "source")),
-                cache_bytes=sum(each.bytes for each in own),
+                cache_bytes_per_token=sum(
+                    each.bytes_per_token for each in own[name] if each.kind in ("global", "source")
+                ),
+                cache_bytes=sum(each.bytes for each in own[name]),
             )
         )
     return parts
@@ -249,4 +259,4 @@ def _kind(parameter: str) -> str:
         return "engram"
     if ".engram." in parameter:
         return "engram_projections"
-    return "drafter" if part_of(parameter) == "drafter" else "backbone"
+    return "drafter" if _part_of(parameter) == "drafter" else "backbone"

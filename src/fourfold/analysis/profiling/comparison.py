@@ -46,12 +46,16 @@ class Comparison:
         for change in self.changes:
             pair = ("-" if value is None else _SHOWN[change.unit](value) for value in (change.baseline, change.current))
             figures.append([change.name, *pair, "-" if change.ratio is None else f"{change.ratio - 1:+.1%}"])
-        conditions = [[name, *map(str, pair)] for name, pair in self.differences.items()]
+        conditions = [[name, *map(_condition, pair)] for name, pair in self.differences.items()]
         found = [Table("Against the baseline", ["baseline", "this", "change"], figures)]
-        return [*found, Table("Conditions that differ", ["baseline", "this"], conditions)] if conditions else found
+        return [Table("Conditions that differ", ["baseline", "this"], conditions), *found] if conditions else found
 
     def __str__(self) -> str:
         return tables.text(self.tables())
+
+
+def _condition(value: object) -> str:
+    return "-" if value is None else f"{value:,g}" if isinstance(value, float) else str(value)
 
 
 def compare(baseline: Profile, current: Profile) -> Comparison:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import platform
 import random
 from collections.abc import Sequence
-from importlib import metadata, resources
+from importlib import metadata
 from itertools import cycle, islice
 from typing import Any
 
@@ -16,6 +16,7 @@ from fourfold import storage
 from fourfold.analysis.profiling.report import Conditions
 from fourfold.api import Model
 from fourfold.backends import machine
+from fourfold.backends.sample import sample_text
 from fourfold.engine.inputs import vocabulary
 from fourfold.engine.speculation import Lookup, OwnDrafter
 from fourfold.families import Checkpoint
@@ -31,8 +32,7 @@ def built_in_prompts(checkpoint: Checkpoint, length: int, count: int) -> list[li
         ids = range(vocabulary(spec, spec.encoder or spec.decoder))
         allowed = [token for token in ids if token != checkpoint.image_token]
         return [chance.choices(allowed, k=length) for _ in range(count)]
-    text = resources.files("fourfold.backends").joinpath("calibration.txt").read_text("utf-8")
-    tokens = checkpoint.tokenizer.encode(text, False)
+    tokens = checkpoint.tokenizer.encode(sample_text(), False)
     starts = (len(tokens) * index // count for index in range(count))
     return [list(islice(cycle(tokens), start, start + length)) for start in starts]
 
