@@ -84,7 +84,8 @@ def limits_of(steps: Sequence[Costs], seconds: float, meter: Meter) -> Limits:
 def _least_seconds(name: str, cost: Cost, meter: Meter) -> float:
     """At the peak rate of the instructions that the kernels use for this op's weights, and for the cache."""
     settings = meter.settings
-    weights, keys = settings.precision, settings.kv
+    weights: str = target.host().format_for(settings.precision)
+    keys = settings.kv
     if meter.model.stored:  # used as the checkpoint packs them: only rounded inputs let experts use integers
         weights, keys = "int8" if name == "experts" and weights != "float32" else "float32", "float32"
     elif keys not in ("float32", "bfloat16"):  # a narrower cache is widened to 16 bits
