@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -101,6 +102,9 @@ def joined(device: str | None, threads: int | None) -> Iterator[World]:
         stack.enter_context(torch.random.fork_rng([chosen] if chosen.type == "cuda" else []))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch_threads(threads or max(1, cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))))
+        if launched:  # a layer that ends in a norm returns a view, but no op changes its input in place
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         if launched and not distributed.is_initialized():
             try:
                 distributed.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
