@@ -3,13 +3,14 @@
 import json
 import logging
 import socket
+import threading
 
 import pytest
-from loopback import Client, Valve, error_of, read_all, serving, until, user
+from loopback import PATIENCE, Client, Valve, error_of, read_all, serving, until, user
 from tiny import TEXT
 
 import fourfold
-from fourfold.server import Settings, bind, load_models
+from fourfold.server import Settings, bind, bodies, load_models
 
 JSON = {"content-type": "application/json"}
 LIMITS = {
@@ -113,6 +114,7 @@ def test_limits_are_refused_before_any_step(limited, models):
     long, steps = "tea " * 600, limited.metric("step_seconds_total")
     for route, code, body in [
         ("embeddings", "too_many_inputs", {"model": "bert", "input": ["a"] * 5}),
+        ("rerank", "too_many_inputs", {"model": "ranker", "query": "a", "documents": [{"unchecked": 1}] * 5}),
         ("completions", "too_many_inputs", {"model": "llama", "prompt": ["a"] * 3, "n": 2}),
         ("chat/completions", "too_many_inputs", {"model": "llama", "messages": user("a") * 5}),
         ("classify", "too_many_inputs", {"model": "classes", "input": ["a", "b"], "labels": ["a", "b", "c"]}),
@@ -126,6 +128,27 @@ def test_limits_are_refused_before_any_step(limited, models):
         assert limited.refusal(route, **body)["code"] == code
     assert limited.metric("step_seconds_total") == steps
     assert limited.post("embeddings", model="bert", input="tea " * 400)["data"]
+
+
+def test_the_limit_on_tokens_is_exact(limited, models):
+    count = len(models["bert"].checkpoint.tokenizer.encode("tea " * 125, special_tokens=False))
+    assert count == 125 and limited.post("embeddings", model="bert", input=["tea " * 125] * 4)
+    assert limited.refusal("embeddings", model="bert", input=["tea " * 125] * 3 + ["tea " * 126])["code"]
+
+
+def test_checking_a_large_body_holds_up_nobody_else(server, monkeypatch):
+    begun, done, validate = threading.Event(), threading.Event(), bodies.Tag.model_validate
+
+    def slow(given):
+        begun.set()
+        assert done.wait(PATIENCE)
+        return validate(given)
+
+    monkeypatch.setattr(bodies.Tag, "model_validate", slow)
+    large = server.send("tag", model="tags", input="Tea", user="a" * 100_000)
+    assert begun.wait(PATIENCE) and server.post("embeddings", model="bert", input="Tea")
+    done.set()
+    assert read_all(large).startswith("HTTP/1.1 200")
 
 
 def test_a_body_is_limited_in_size_and_in_time(limited):
@@ -183,6 +206,24 @@ def test_other_mistakes_have_the_same_shape(server):
     assert "Content-Type" in error_of(server.http.post("/v1/embeddings", content=body))["message"]
     error_of(server.http.get("/v1/embeddings"), 405)
     error_of(server.http.get("/v2"), 404)
+    message = server.refusal("chat/completions", model="llama", messages=["Hi"])["message"]
+    assert message == "messages[0] must be an object."
+
+
+def test_an_error_numbers_an_input_only_among_several(server):
+    assert server.refusal("fill", model="bert", input=["[MASK]", "Tea"])["message"].startswith("Item 1: ")
+    assert "Item" not in server.refusal("fill", model="bert", input="Tea")["message"]
+    assert (
+        "Item"
+        not in server.refusal("chat/completions", model="llama", messages=user("a") * 2, max_tokens=9999)["message"]
+    )
+
+
+def test_every_body_is_described(server):
+    document = server.http.get("/openapi.json").json()
+    body = document["paths"]["/v1/tag"]["post"]["requestBody"]
+    assert body["required"] and body["content"]["application/json"]["schema"] == {"$ref": "#/components/schemas/Tag"}
+    assert document["components"]["schemas"]["Tag"]["required"] == ["input"]
 
 
 def test_no_text_of_a_request_reaches_a_log_or_a_metric(models, caplog, monkeypatch):

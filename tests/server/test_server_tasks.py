@@ -42,6 +42,8 @@ def test_rerank_has_coheres_and_jinas_shape(server, models):
     assert reply["scale"] == models["ranker"].rerank_scale
     bare = server.post("rerank", model="ranker", query="bees", documents=TEXT, return_documents=False)["results"]
     assert [each.keys() for each in bare] == [{"index", "relevance_score"}] * len(TEXT)
+    newer = server.http.post("/v2/rerank", json={"model": "ranker", "query": "bees", "documents": TEXT, "top_n": 3})
+    assert newer.json()["results"] == reply["results"]
 
 
 def test_answer_by_pointing_or_by_writing(server, models):

@@ -1,16 +1,18 @@
 """The ASGI application: which route does what."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.responses import HTMLResponse, Response
 
 from fourfold import __version__
 from fourfold.api import Model
+from fourfold.errors import Error
 from fourfold.server import bodies, tasks
 from fourfold.server.catalog import Adapters, Catalog
 from fourfold.server.chat import ChatReply
@@ -18,7 +20,8 @@ from fourfold.server.completions import CompletionReply
 from fourfold.server.gate import Gate
 from fourfold.server.metrics import Metrics
 from fourfold.server.page import page
-from fourfold.server.refusals import Refusal, from_validation
+from fourfold.server.parsing import read_body
+from fourfold.server.refusals import Refusal
 from fourfold.server.responses import as_json, refused
 from fourfold.server.settings import Settings
 from fourfold.server.visit import Visit
@@ -26,8 +29,8 @@ from fourfold.server.visit import Visit
 Handler = Callable[[Visit, Any], Awaitable[Response]]
 
 
-def _threaded(task: Callable[[Visit, Any], Any]) -> Handler:
-    return lambda visit, body: visit.call(lambda: as_json(task(visit, body)))
+def _threaded(task: Callable[[Visit, Any], Response]) -> Handler:
+    return lambda visit, body: visit.call(task, visit, body)
 
 
 _ROUTES: dict[str, tuple[type[bodies.Body], Handler]] = {
@@ -35,6 +38,7 @@ _ROUTES: dict[str, tuple[type[bodies.Body], Handler]] = {
     "/v1/completions": (bodies.Completion, CompletionReply.respond),
     "/v1/embeddings": (bodies.Embed, _threaded(tasks.embed)),
     "/v1/rerank": (bodies.Rerank, _threaded(tasks.rerank)),
+    "/v2/rerank": (bodies.Rerank, _threaded(tasks.rerank)),  # where Cohere's newer client sends the same
     "/v1/classify": (bodies.Classify, _threaded(tasks.classify)),
     "/v1/tag": (bodies.Tag, _threaded(tasks.tag)),
     "/v1/answer": (bodies.Answer, _threaded(tasks.answer)),
@@ -62,12 +66,13 @@ def create_app(
         redoc_url=None,
         redirect_slashes=False,
         telemetry={"tracing": False, "metrics": False, "logs": False},  # which could record what a request held
-        exception_handlers={HTTPException: _no_route, RequestValidationError: _invalid},
+        exception_handlers={HTTPException: _no_route},
         responses={"4XX": {"description": "An error in OpenAI's shape."}},
     )
     app.add_middleware(Gate, settings=settings, record=metrics.record)
     for path, (kind, handler) in _ROUTES.items():
-        app.post(path, name=kind.__name__)(_endpoint(catalog, kind, handler))
+        endpoint = _endpoint(catalog, kind, handler)
+        app.router.add_api_route(path, endpoint, methods=["POST"], name=kind.__name__, route_class_override=_RawRoute)
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -92,25 +97,30 @@ def create_app(
     return app
 
 
-def _endpoint(catalog: Catalog, kind: type[bodies.Body], handler: Handler) -> Callable[..., Awaitable[Response]]:
-    async def endpoint(request: Request, body: Any) -> Response:
-        visit: Visit = request.scope["visit"]
-        visit.enter(catalog.find(body.model), body.cache_salt)
-        return await handler(visit, body)
+class _RawRoute(APIRoute):
+    """Its endpoint reads the body itself. FastAPI would do so on the event loop, where a large one stalls everyone."""
 
-    endpoint.__annotations__["body"] = kind
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        return partial(self.endpoint, described=None)
+
+
+def _endpoint(catalog: Catalog, kind: type[bodies.Body], handler: Handler) -> Callable[..., Awaitable[Response]]:
+    async def endpoint(request: Request, described: Any) -> Response:
+        visit: Visit = request.scope["visit"]
+        body = await read_body(request, kind, visit)
+        visit.enter(catalog.find(body.model), body.cache_salt)
+        try:
+            return await handler(visit, body)
+        except Error as error:
+            if not body.has_several_inputs():
+                error.index = None
+            raise
+
+    endpoint.__annotations__["described"] = kind  # for /openapi.json
     return endpoint
 
 
 async def _no_route(request: Request, error: HTTPException) -> Response:
-    reasons = {
-        400: "The body is not JSON that can be read. It must be UTF-8, and not nested too deeply.",
-        404: "There is no such route. /openapi.json lists them.",
-        405: "This route does not take that method.",
-    }
+    reasons = {404: "There is no such route. /openapi.json lists them.", 405: "This route does not take that method."}
     reason = reasons.get(error.status_code, error.detail)
     return refused(Refusal(reason, status=error.status_code, headers=error.headers))
-
-
-async def _invalid(request: Request, error: RequestValidationError) -> Response:
-    return refused(from_validation(error.errors()))

@@ -3,6 +3,7 @@
 The ranges of generation options are the library's to check.
 """
 
+from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -18,6 +19,18 @@ Stop = Annotated[str, Field(max_length=1024)]
 Prompts = str | Some[str] | Some[int] | Some[Some[int]]
 Texts = str | Some[str]
 
+INPUTS = ("input", "prompt", "documents", "question", "context", "given")  # fields that hold one input, or a list
+
+
+def input_count(value: Any) -> int:
+    """A list of token ids is one input."""
+    return len(value) if isinstance(value, list) and value and not isinstance(value[0], int) else 1
+
+
+def listed(value: Any) -> list[Any]:
+    """One text, or one text's token ids, becomes a list of one."""
+    return [value] if isinstance(value, str) or isinstance(value[0], int) else value
+
 
 class Fields(BaseModel):
     # A string with any constraint is also checked for halves of surrogate pairs, which JSON can spell.
@@ -29,16 +42,24 @@ class Fields(BaseModel):
         if not isinstance(data, dict):
             return data
         given = {name: value for name, value in data.items() if value is not None}
-        known = {field.alias or name for name, field in cls.model_fields.items()}
-        if (name := next((name for name in given if name not in known), None)) is not None:
+        if not given.keys() <= (known := _field_names(cls)):
+            name = next(name for name in given if name not in known)
             raise PydanticCustomError("unsupported", "not supported", {"name": ascii(name[:100])[1:-1]})
         return given
+
+
+@cache
+def _field_names(kind: type[Fields]) -> set[str]:
+    return {field.alias or name for name, field in kind.model_fields.items()}
 
 
 class Body(Fields):
     model: str | None = Field(None, description="May be left out if one model is served.")
     user: str | None = Field(None, description="A label, which changes nothing.")
     cache_salt: str | None = Field(None, description="Cached prefixes are shared only within one salt and one key.")
+
+    def has_several_inputs(self) -> bool:
+        return any(input_count(vars(self).get(name)) > 1 for name in INPUTS)
 
 
 class Options(Body):

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from fourfold.engine.options import resolve
+from fourfold.families.tokenizer import Tokenizer
 from fourfold.server import bodies
 from fourfold.server.catalog import can
 from fourfold.server.choices import LEAST_LOGPROB, Delta, new_call_id
 from fourfold.server.habits import Habits, habits_of
 from fourfold.server.refusals import Refusal
-from fourfold.server.splitter import Splitter
+from fourfold.server.responses import Json
+from fourfold.server.splitter import Splitter, Thoughts
 from fourfold.server.tools import Toolbox, Triggered
 from fourfold.server.visit import Visit
-from fourfold.server.writing import Json, Reply
+from fourfold.server.writing import Reply
 from fourfold.tasks.abilities import require, tokenizer_of
 from fourfold.tasks.chat import chat_options, chat_text, encode_chat
 from fourfold.tasks.generate import encode_prompts
@@ -29,7 +31,6 @@ class ChatReply(Reply[bodies.Chat]):
         checkpoint = self.checkpoint
         if not can(checkpoint, "chat"):
             require(checkpoint, "chat")
-        visit.limit_inputs(len(body.messages), "messages", "messages")
         tokenizer = tokenizer_of(checkpoint)
         habits = habits_of(tokenizer)
         toolbox, given = Toolbox(body, habits), self._given()
@@ -42,17 +43,10 @@ class ChatReply(Reply[bodies.Chat]):
         if toolbox.forced or toolbox.strict:
             given["json_schema"] = toolbox.schema()
         if not tokenizer.chat_template:
-            prompts = encode_prompts(checkpoint, [_as_source(messages)], numbered=False)
-            self._prepare(prompts, resolve(checkpoint, given), reply=True)
+            self._prepare(encode_prompts(checkpoint, [_as_source(messages)]), resolve(checkpoint, given), reply=True)
             return
         options, text = chat_options(checkpoint, given), chat_text(checkpoint, messages, variables)
-        thinking = bool(habits.thoughts and text.rstrip().endswith(habits.thoughts.opener.rstrip()))
-        splitter = None
-        if toolbox.forced:
-            text += (habits.thoughts.closer if habits.thoughts and thinking else "") + toolbox.lead
-            splitter = Splitter(tokenizer, None, toolbox.calling, "call")
-        elif not structured and (habits.thoughts or toolbox.shown):
-            splitter = Splitter(tokenizer, habits.thoughts, toolbox.calling, "thought" if thinking else "start")
+        text, splitter = _begin_reply(text, tokenizer, habits.thoughts, toolbox, structured)
         (search, *_) = self._prepare([encode_chat(checkpoint, text)], options, reply=True, splitter=splitter)
         if toolbox.strict and splitter:
             search.brief.grammar = Triggered(search.brief, splitter.fork())
@@ -107,6 +101,19 @@ class ChatReply(Reply[bodies.Chat]):
         assert self.speller
         text, data = self.speller.token(token), self.speller.token_bytes(token)
         return {"token": text, "logprob": max(logprob, LEAST_LOGPROB), "bytes": list(data)}
+
+
+def _begin_reply(
+    prompt: str, tokenizer: Tokenizer, thoughts: Thoughts | None, toolbox: Toolbox, structured: bool
+) -> tuple[str, Splitter | None]:
+    """The prompt with whatever the reply has to start with, and a splitter if the reply may be more than text."""
+    opened = thoughts if thoughts and prompt.rstrip().endswith(thoughts.opener.rstrip()) else None  # by the template
+    if toolbox.forced:
+        prompt += (opened.closer if opened else "") + toolbox.lead
+        return prompt, Splitter(tokenizer, None, toolbox.calling, "call")
+    if structured or not (thoughts or toolbox.shown):
+        return prompt, None
+    return prompt, Splitter(tokenizer, thoughts, toolbox.calling, "thought" if opened else "start")
 
 
 def _for_template(message: bodies.Message, index: int, habits: Habits) -> Json:

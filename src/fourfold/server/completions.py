@@ -13,9 +13,9 @@ from fourfold.engine.options import resolve
 from fourfold.server import bodies
 from fourfold.server.choices import LEAST_LOGPROB, Delta
 from fourfold.server.refusals import Refusal
-from fourfold.server.tasks import listed
+from fourfold.server.responses import Json
 from fourfold.server.visit import Visit
-from fourfold.server.writing import Json, Reply
+from fourfold.server.writing import Reply
 from fourfold.tasks.abilities import require, tokenizer_of
 from fourfold.tasks.arguments import Text
 from fourfold.tasks.generate import encode_prompts
@@ -33,7 +33,7 @@ class CompletionReply(Reply[bodies.Completion]):
             raise Refusal("best_of is supported only when it equals n. Use beams to search for the best.", "best_of")
         if body.echo and self.engine.spec.architecture == "encoder-decoder":
             raise Refusal("An encoder-decoder's output does not continue its prompt. Leave echo out.", "echo")
-        texts = listed(visit, body.prompt, "prompt")
+        texts = bodies.listed(body.prompt)
         visit.limit_inputs(len(texts) * body.n, "n", "choices")
         visit.limit_texts((texts, body.n * (1 + (body.logprobs or 0)) if body.echo else 1))
         prompts = encode_prompts(self.checkpoint, texts)

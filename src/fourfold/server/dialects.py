@@ -93,16 +93,22 @@ def _xml_calls(text: str, schemas: Schemas) -> Iterator[tuple[Any, Any]]:
 
 def _typed(text: str, schema: Any) -> Any:
     """Bare text is a string wherever the schema allows one, so that a postcode does not become a number."""
-    options = schema.get("anyOf") if isinstance(schema, dict) else None
-    kinds = str(
-        [each.get("type") for each in (options if isinstance(options, list) else [schema]) if type(each) is dict]
-    )
-    if "'string'" in kinds and not ("'null'" in kinds and text in ("null", "None")):
+    kinds = _types(schema)
+    if "string" in kinds and not ("null" in kinds and text in ("null", "None")):
         return text
     try:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except ValueError:
         return text
+
+
+def _types(schema: Any) -> list[Any]:
+    if not isinstance(schema, dict):
+        return []
+    if isinstance(options := schema.get("anyOf", schema.get("oneOf")), list):
+        return [kind for option in options for kind in _types(option)]
+    kind = schema.get("type")
+    return kind if isinstance(kind, list) else [kind]
 
 
 _GEMMA_QUOTE = '<|"|>'

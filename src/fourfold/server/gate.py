@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable
 from hashlib import sha256
 from ipaddress import ip_address
+from time import perf_counter
 
 from starlette.datastructures import Headers
 from starlette.responses import HTMLResponse
@@ -37,7 +38,7 @@ class _ClientLeft(Exception):
     pass
 
 
-class _Reply:
+class _Outgoing:
     """Passes a response on, and knows how far it has got."""
 
     def __init__(self, send: Send) -> None:
@@ -57,9 +58,7 @@ class _Reply:
 class Gate:
     """ASGI middleware. A route finds its `Visit` in the scope, and is cancelled if the client leaves."""
 
-    def __init__(
-        self, app: ASGIApp, settings: Settings, record: Callable[[Visit, str, int], None] | None = None
-    ) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, record: Callable[[Visit, int], None] | None = None) -> None:
         self.app, self.settings, self._record = app, settings, record
         self._keys = [sha256(key.encode()).digest() for key in settings.api_keys]
         self._hosts = {host.lower() for host in settings.allowed_hosts}
@@ -68,7 +67,7 @@ class Gate:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         visit = scope["visit"] = Visit(self.settings)
-        reply, headers = _Reply(send), Headers(scope=scope)
+        reply, headers = _Outgoing(send), Headers(scope=scope)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         refusal = None
         try:
@@ -82,8 +81,9 @@ class Gate:
             refusal = _explain(error, visit)
         finally:
             visit.leave()
-        if self._record:
-            self._record(visit, getattr(scope.get("route"), "path", ""), refusal.status if refusal else reply.status)
+        if "route" in scope:
+            visit.route = scope["route"].path
+        self._report(visit, refusal.status if refusal else reply.status)
         if refusal is None or reply.complete:
             return
         if reply.streams:
@@ -93,6 +93,14 @@ class Gate:
             await HTMLResponse(page(), 401, refusal.headers)(scope, receive, reply.send)
         elif not reply.status:
             await refused(refusal)(scope, receive, reply.send)
+
+    def _report(self, visit: Visit, status: int) -> None:
+        if self._record:
+            self._record(visit, status)
+        if self.settings.log_requests:
+            names, work = f"{visit.route or '-'} {visit.model_name or '-'}", visit.work
+            tokens = f"{work.prompt_tokens} tokens in, {work.written_tokens} out"
+            log.info("%d %s: %s, %.0f ms", status, names, tokens, 1e3 * (perf_counter() - visit.arrived))
 
     def _check_key(self, headers: Headers) -> bytes:
         if not self._keys:
@@ -133,7 +141,7 @@ class Gate:
         reason = f"The body is over this server's limit of {most} bytes. Send several smaller requests."
         raise Refusal(reason, status=413, code="body_too_large")
 
-    async def _attend(self, scope: Scope, body: bytes, receive: Receive, reply: _Reply) -> None:
+    async def _attend(self, scope: Scope, body: bytes, receive: Receive, reply: _Outgoing) -> None:
         unread: asyncio.Queue[Message] = asyncio.Queue()
         unread.put_nowait({"type": "http.request", "body": body})
         patience = asyncio.timeout(None)

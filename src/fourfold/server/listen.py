@@ -37,8 +37,20 @@ def bind(settings: Settings, host: str = "127.0.0.1", port: int = 8000, no_auth:
         listener.bind(address)
     except OSError as error:
         listener.close()
-        raise Error(f"Cannot listen on {host} port {port}: {error.strerror}. Change --port or --host.") from None
+        raise _cannot_listen(host, port, error) from None
     return listener
+
+
+def _cannot_listen(host: str, port: int, error: OSError) -> Error:
+    return Error(f"Cannot listen on {host} port {port}: {error.strerror}. Change --port or --host.")
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if running := len(self.server_state.tasks):
+            seconds = self.config.timeout_graceful_shutdown
+            log.info("Stopping. Requests in progress (%d) have %d seconds. Ctrl-C ends them now.", running, seconds)
+        await super().shutdown(sockets)
 
 
 def server_for(app: ASGIApp, drain_seconds: int = DRAIN_SECONDS) -> uvicorn.Server:
@@ -54,7 +66,7 @@ def server_for(app: ASGIApp, drain_seconds: int = DRAIN_SECONDS) -> uvicorn.Serv
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=drain_seconds,
     )
-    return uvicorn.Server(config)
+    return _Server(config)
 
 
 def serve(app: ASGIApp, listener: socket.socket, drain_seconds: int = DRAIN_SECONDS) -> None:
@@ -63,7 +75,7 @@ def serve(app: ASGIApp, listener: socket.socket, drain_seconds: int = DRAIN_SECO
     try:
         listener.listen()
     except OSError as error:
-        raise Error(f"Cannot listen on {host} port {port}: {error.strerror}. Change --port or --host.") from None
+        raise _cannot_listen(host, port, error) from None
     server = server_for(app, drain_seconds)
     gc.freeze()  # a full collection of all that was loaded would stall every stream
     # uvicorn raises the signal again once it has drained, which would make a clean stop look like a kill.

@@ -1,6 +1,5 @@
-"""What Prometheus scrapes, and the log of requests. Neither holds any text that a client sent."""
+"""What Prometheus scrapes. It holds no text that a client sent."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import asdict
 from time import perf_counter
@@ -11,8 +10,6 @@ from prometheus_client.registry import Collector
 
 from fourfold.server.catalog import Catalog, Desk
 from fourfold.server.visit import Visit
-
-log = logging.getLogger("fourfold.server")
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2, 5)]
 
@@ -62,15 +59,12 @@ class Metrics(Collector):
         self._first_token = seconds("time_to_first_token", "From a request's arrival to its first token.")
         self._each_token = seconds("time_per_output_token", "A request's mean time for each token after its first.")
 
-    def record(self, visit: Visit, route: str, status: int) -> None:
-        model, work, seconds = visit.model_name, visit.work, perf_counter() - visit.arrived
+    def record(self, visit: Visit, status: int) -> None:
+        model, route, work = visit.model_name, visit.route, visit.work
         self._requests.labels(model, route, status).inc()
-        if visit.settings.log_requests:
-            line = "%d %s %s: %d tokens in, %d out, %.0f ms"
-            log.info(line, status, route or "-", model or "-", work.prompt_tokens, work.written_tokens, 1e3 * seconds)
         if status != 200 or not work.ended:
             return
-        self._whole.labels(model, route).observe(seconds)
+        self._whole.labels(model, route).observe(perf_counter() - visit.arrived)
         tokens = {"prompt": work.prompt_tokens, "cached": work.cached_tokens, "output": work.written_tokens}
         for kind, count in tokens.items():
             self._tokens.labels(model, kind).inc(count)

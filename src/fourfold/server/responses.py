@@ -9,6 +9,8 @@ from starlette.types import Receive, Scope, Send
 
 from fourfold.server.refusals import Refusal
 
+Json = dict[str, Any]
+
 EVENT_STREAM = b"text/event-stream; charset=utf-8"
 DONE = b"data: [DONE]\n\n"
 
@@ -24,6 +26,12 @@ def events(values: Iterable[Any]) -> bytes:
 
 def as_json(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(encode(value), status, headers, "application/json")
+
+
+def as_list(head: Json, data: Iterable[Json]) -> Response:
+    """`head` with one more field, `data`. Its items are encoded singly, since no other thread runs during that."""
+    body = b'%b,"data":[%b]}' % (encode(head)[:-1], b",".join([encode(item) for item in data]))
+    return Response(body, media_type="application/json")
 
 
 def refused(refusal: Refusal) -> Response:

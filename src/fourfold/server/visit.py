@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from hashlib import sha256
 from time import perf_counter
 from typing import Any, TypeVar
@@ -25,7 +25,7 @@ class Visit:
         self.settings = settings
         self.arrived = perf_counter()
         self.key = b""  # the digest of the one that it gave
-        self.model_name = ""
+        self.route = self.model_name = ""
         self.entered = False
         self.work = Work()
 
@@ -51,7 +51,7 @@ class Visit:
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self.served.desk.threads, context.run, function, *arguments)
 
-    def limit_inputs(self, count: int, param: str, kind: str = "inputs") -> None:
+    def limit_inputs(self, count: int, param: str, kind: str) -> None:
         if count > (most := self.settings.max_inputs):
             reason = f"This request has {count} {kind}, and the limit is {most}. Send several smaller requests."
             raise Refusal(reason, param, code="too_many_inputs")
@@ -65,24 +65,21 @@ class Visit:
             )
 
     def limit_texts(self, *groups: tuple[Sequence[Text], int], written: int = 0) -> None:
-        """Each group is some texts, and how often each is read. Counting stops as soon as they are too many."""
-        most = sum(times * _most_tokens(text) for texts, times in groups for text in texts)
-        if most + written > self.settings.max_request_tokens:
-            total = written
-            self.limit_tokens(total)
-            for texts, times in groups:
-                for count in self._counts(texts):
-                    total += times * count
-                    self.limit_tokens(total)
+        """Each group is some texts, and how often each is read. They are tokenised only until the answer is sure."""
+        self.limit_tokens(written)
+        pieces = [(piece, times) for texts, times in groups for text in texts for piece in _pieces(text)]
+        least, most = written, written + sum(times * _most_tokens(piece) for piece, times in pieces)
+        for piece, times in pieces:
+            if most <= self.settings.max_request_tokens:
+                break
+            ids = tokenizer_of(self.served.model.checkpoint).encode(piece, False) if isinstance(piece, str) else piece
+            least += times * len(ids)
+            most -= times * (_most_tokens(piece) - len(ids))
+            self.limit_tokens(least)
 
-    def _counts(self, texts: Sequence[Text]) -> Iterator[int]:
-        for text in texts:
-            if isinstance(text, str):
-                tokenizer = tokenizer_of(self.served.model.checkpoint)
-                for start in range(0, len(text), STRETCH):
-                    yield len(tokenizer.encode(text[start : start + STRETCH], special_tokens=False))
-            else:
-                yield len(text)
+
+def _pieces(text: Text) -> list[Text]:
+    return [text[start : start + STRETCH] for start in range(0, len(text), STRETCH)]
 
 
 def _most_tokens(text: Text) -> int:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from starlette.responses import Response
 
@@ -15,12 +15,11 @@ from fourfold.engine.search import Search
 from fourfold.server import bodies
 from fourfold.server.choices import Choice, Delta, new_id, usage
 from fourfold.server.refusals import Refusal
-from fourfold.server.responses import EventStream, as_json, events
+from fourfold.server.responses import EventStream, Json, as_json, events
 from fourfold.server.runner import Watch
 from fourfold.server.splitter import Splitter
 from fourfold.server.visit import Visit
 
-Json = dict[str, Any]
 B = TypeVar("B", bound=bodies.Writing)
 
 
