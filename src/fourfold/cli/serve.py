@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import fields
 from typing import Any
@@ -22,7 +23,8 @@ _MODELS = Option(
 )
 _ADAPTER = Option(
     "adapter",
-    "[MODEL:]NAME=FOLDER serves a LoRA adapter as the model NAME. May be repeated. FOLDER alone is for all.",
+    "[MODEL:]NAME=FOLDER serves a LoRA adapter as the model NAME. May be repeated. "
+    "A bare FOLDER is for every request to the only model.",
     "VALUE",
     form="repeated",
 )
@@ -76,24 +78,13 @@ def run_serve(given: dict[str, Any]) -> int:
     if "replicas" in given and "ray" not in given:
         raise InputError("--replicas run on a Ray cluster. Name it with --ray. One process already uses every core.")
     from fourfold import server
-    from fourfold.server.catalog import split_name
 
     variable = os.environ.get("FOURFOLD_API_KEY")
     keys = given.get("api_key", [] if variable is None else variable.split(","))
     limits = {field.name: given[field.name] for field in fields(server.Settings) if field.name in given}
     settings = server.Settings(keys, given.get("allow_host", ()), **limits)
-    names, loading, adapters = [split_name(text)[0] for text in given["models"]], chosen(_LOAD, given), {}
-    for text in given.get("adapter", ()):
-        label, folder = split_name(text)
-        base, _, name = ("", "", "") if label == text else label.rpartition(":")
-        if not base and len(names) > 1:
-            raise InputError(f"Say which model the adapter {folder} is for, as --adapter {names[0]}:NAME={folder}.")
-        if name in adapters or (not name and "adapter" in loading):
-            raise InputError("Give each adapter a name of its own, as --adapter NAME=FOLDER.")
-        if name:
-            adapters[name] = base or names[0], folder
-        else:
-            loading["adapter"] = folder
+    adapters, default = _adapters(given.get("adapter", ()), given["models"])
+    loading = chosen(_LOAD, given) | {"adapter": default}
     if "shard" in given and os.environ.get("RANK", "0") != "0":  # which holds its share, and must not take the port
         server.load_models(given["models"], **loading)
     with server.bind(settings, **chosen(_LISTENING, given)) as listener, ExitStack() as stack:
@@ -106,3 +97,21 @@ def run_serve(given: dict[str, Any]) -> int:
             app = server.create_app(server.load_models(given["models"], **loading), settings, adapters)
         server.serve(app, listener, given.get("drain_seconds", server.DRAIN_SECONDS))
     return 0
+
+
+def _adapters(texts: Sequence[str], models: Sequence[str]) -> tuple[dict[str, tuple[str, str]], str | None]:
+    """Each named adapter's model and folder, and the folder of the one with no name."""
+    from fourfold.server.catalog import by_name, split_name
+
+    first, *others = by_name(models)
+    adapters = {}
+    for text in texts:
+        label, folder = split_name(text)
+        base, _, name = ("", "", "") if label == text else label.rpartition(":")
+        if others and not (base and name):
+            raise InputError(f"Say which model the adapter {folder} is for, as --adapter {first}:NAME={folder}.")
+        if name in adapters:
+            raise InputError("Give each adapter a name of its own, as --adapter NAME=FOLDER.")
+        adapters[name] = base or first, folder
+    _, default = adapters.pop("", (first, None))
+    return adapters, default
