@@ -73,7 +73,7 @@ class Options(Body):
     min_p: float | None = None
     seed: int | None = None
     stop: Stop | Annotated[Items[Stop], Field(max_length=32)] | None = None
-    beams: Annotated[int, Field(le=16)] | None = None
+    beams: Annotated[int, Field(ge=1, le=16)] | None = None
     length_penalty: float | None = None
     early_stopping: bool | Literal["never"] | None = None
     repetition_penalty: float | None = None

@@ -17,6 +17,16 @@ _QUICK_BYTES = 2**15  # a larger body could hold up the event loop for milliseco
 _JSON_TYPE = re.compile(r"application/([^;]*\+)?json\s*(;.*)?", re.IGNORECASE)
 _UNION_MEMBER = re.compile(r"bool|constrained-\w+|[A-Z]\w*|.*\[.*")  # pydantic puts these among the names of fields
 
+# Where pydantic's own words do not follow "must be".
+_FORMS = {
+    "model_type": "an object",
+    "too_short": "a list of {min_length} or more items",
+    "too_long": "at most {max_length} items long",
+    "string_too_long": "at most {max_length} characters long",
+    "string_pattern_mismatch": "a string that matches {pattern}",
+    "string_unicode": "valid Unicode (it has half of a surrogate pair)",
+}
+
 
 async def read_body(request: Request, kind: type[Body], visit: Visit) -> Body:
     # A page of another site can send any other type without asking first.
@@ -54,14 +64,14 @@ def _explain(problems: Sequence[Mapping[str, Any]]) -> Refusal:
         return Refusal(f"{param} is not supported. Leave it out.", param, code="unsupported_parameter")
     if problem["type"] == "missing":
         return Refusal(f"{param} is required.", param, code="missing_required_parameter")
-    faults = dict.fromkeys(_fault(each) for at, each in places if at == place)
-    joint = "must be" if problem["msg"].startswith("Input should be ") else "is not valid:"
-    return Refusal(f"{param} {joint} {' or '.join(faults)}.", param, code="invalid_value")
+    forms = dict.fromkeys(_form(each) for at, each in places if at == place)
+    return Refusal(f"{param} must be {' or '.join(forms)}.", param, code="invalid_value")
 
 
-def _fault(problem: Mapping[str, Any]) -> str:
-    if problem["type"] == "model_type":  # whose message names one of our classes
-        return "an object"
+def _form(problem: Mapping[str, Any]) -> str:
+    """What the value should have been."""
+    if form := _FORMS.get(problem["type"]):
+        return form.format_map(problem.get("ctx", {}))
     return problem["msg"].removeprefix("Input should be ")
 
 
