@@ -98,7 +98,7 @@ def test_replicas_get_the_prompts_that_they_have_cached_and_outlive_each_other(r
     import openai
 
     command = [sys.executable, "-m", "fourfold", "serve", f"small={tiny('llama')}", "--port=0", "--api-key=secret"]
-    command += ["--ray", address, "--replicas=2", "--threads=1"]
+    command += ["--ray", address, "--replicas=2", "--threads=1", "--log-requests"]
     local = fourfold.load(tiny("llama"), device="cpu")
     prompts = [[first] * 70 for first in range(100, 106)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
@@ -130,16 +130,37 @@ def test_replicas_get_the_prompts_that_they_have_cached_and_outlive_each_other(r
             server.terminate()
             errors = server.stderr.read()
     assert server.returncode == 0, errors
+    assert errors.count("200 /v1/completions small: 71 tokens in") == 12 and errors.count("401 - -") == 2
     until(lambda: not actors(ray, "Replica"))
 
 
-def test_an_address_with_no_cluster_is_refused_at_once(ray):
+def test_replicas_hold_their_cores_only_while_their_front_lives(ray, address, tiny, monkeypatch):
+    from fourfold.cluster import placement
+
+    command = [sys.executable, "-m", "fourfold", "serve", tiny("bert"), "--port=0", "--ray=auto", "--threads=2"]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, env=os.environ | {"RAY_ADDRESS": address}
+    ) as front:
+        try:
+            assert any(line.startswith("Serving on") for line in front.stderr)
+            monkeypatch.setattr(placement, "_RELEASE_SECONDS", 0)
+            assert placement.place(None, {"threads": 1}).count == 1
+            with pytest.raises(fourfold.Error, match="room for 1 copies"):
+                placement.place(2, {"threads": 1})
+        finally:
+            front.kill()
+    until(lambda: not actors(ray, "Replica") and ray.available_resources().get("CPU") == 3)
+
+
+def test_an_address_with_no_cluster_is_refused_at_once(ray, monkeypatch):
     from fourfold.cluster.placement import connected
 
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        with pytest.raises(fourfold.Error, match="Cannot reach"), connected(f"127.0.0.1:{unused.getsockname()[1]}"):
-            pass
+        monkeypatch.setenv("RAY_ADDRESS", stale := f"127.0.0.1:{unused.getsockname()[1]}")
+        for address in (stale, "auto"):
+            with pytest.raises(fourfold.Error, match=f"Cannot reach.*{stale}"), connected(address):
+                pass
 
 
 def test_a_pipeline_from_parquet_to_parquet(ray, tiny, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -91,6 +92,7 @@ def run_serve(given: dict[str, Any]) -> int:
         if "ray" in given:
             from fourfold.cluster import placement, replicated
 
+            logging.getLogger("ray.serve").setLevel(logging.ERROR)  # it reports each step of a deployment
             stack.enter_context(placement.connected(given["ray"]))
             app = stack.enter_context(replicated(given["models"], given.get("replicas"), settings, adapters, **loading))
         else:

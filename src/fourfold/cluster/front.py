@@ -1,5 +1,6 @@
 """The one address of a replicated server. It keeps the gate, and passes each request on to a replica."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -8,6 +9,7 @@ from hashlib import sha256
 from types import SimpleNamespace
 from typing import Any
 
+import ray
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
@@ -18,6 +20,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fourfold.cluster.affinity import prefix_names
+from fourfold.cluster.lease import take_lease
 from fourfold.cluster.placement import place, portable
 from fourfold.cluster.replicas import PrefixRouter, Replica
 from fourfold.cluster.workers import ATTEMPTS
@@ -28,6 +31,8 @@ from fourfold.server.gate import Gate
 from fourfold.server.refusals import Refusal
 from fourfold.server.responses import as_json
 from fourfold.tasks.loading import open_adapted
+
+log = logging.getLogger("fourfold.server")
 
 _PASSED = ("type", "http_version", "method", "scheme", "path", "raw_path", "query_string")
 
@@ -42,14 +47,16 @@ def replicated(
 ) -> Iterator[ASGIApp]:
     """Deploy replicas of `fourfold.server`'s application on the connected cluster, and give one that fronts them.
 
-    Ray Serve's own HTTP proxy is not used, so the replicas are reached only through the gate. They are removed on exit.
+    Ray Serve's own HTTP proxy is not used, so the replicas are reached only through the gate. They are removed on exit,
+    and remove themselves if this process is killed.
     """
     settings, placement = settings or Settings(), place(replicas, loading)
     named = {name: portable(source) for name, source in by_name(sources).items()}
     for source in named.values():
         open_adapted("A model's source", source)
     # The cluster stores a deployment's arguments, so it is told only the keys' digests.
-    inner = replace(settings, api_keys=[sha256(key.encode()).hexdigest() for key in settings.api_keys])
+    digests = [sha256(key.encode()).hexdigest() for key in settings.api_keys]
+    inner = replace(settings, api_keys=digests, log_requests=False)
     deployment = serve.deployment(
         Replica,
         num_replicas=placement.count,
@@ -61,8 +68,12 @@ def replicated(
         logging_config={"enable_access_log": False, "log_level": "WARNING"},
     )
     folders = {name: (base, portable(folder)) for name, (base, folder) in (adapters or {}).items()}
-    application = deployment.bind(named, placement.loading, inner, folders)
+    lease = take_lease()
+    application = deployment.bind(named, placement.loading, inner, folders, lease)
     name = f"fourfold-{os.urandom(4).hex()}"
+    log.info(
+        "Starting replicas on the Ray cluster: %d, with %d threads each.", placement.count, placement.loading["threads"]
+    )
     serve.start(proxy_location="Disabled")
     try:
         try:
@@ -72,6 +83,7 @@ def replicated(
         yield Gate(_Front(handle), settings)
     finally:
         serve.delete(name)
+        ray.kill(lease)
 
 
 class _Front:
@@ -79,19 +91,22 @@ class _Front:
         self._handle, self._respond = handle, handle.options(method_name="respond", stream=True)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        visit, body = scope["visit"], (await receive())["body"]
         if scope["path"] == "/health":
+            visit.route = "/health"
             return await as_json({"status": "ok"})(scope, receive, send)
-        key, body = scope["visit"].key, (await receive())["body"]
         headers = [pair for pair in scope["headers"] if pair[0] in (b"content-type", b"accept")]
         passed = {name: scope[name] for name in _PASSED}
-        passed["headers"] = [*headers, (b"authorization", b"Bearer " + key.hex().encode())]
+        passed["headers"] = [*headers, (b"authorization", b"Bearer " + visit.key.hex().encode())]
         if (scope["method"], scope["path"]) == ("GET", "/metrics"):
+            visit.route = "/metrics"
             return await Response(await self._metrics(passed), media_type=CONTENT_TYPE_LATEST)(scope, receive, send)
-        names, begun = prefix_names(key, body), False
+        names, begun = prefix_names(visit.key, body), False
         for _ in range(ATTEMPTS):
             response = self._respond.remote(names, passed, body)
             try:
-                async for messages in response:
+                async for messages, tally in response:
+                    visit.route, visit.model_name, visit.work.prompt_tokens, visit.work.written_tokens = tally
                     for message in messages:
                         begun = True
                         await send(message)

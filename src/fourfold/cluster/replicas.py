@@ -9,17 +9,24 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, R
 from starlette.types import Message, Scope
 
 from fourfold.cluster.affinity import Affinity
+from fourfold.cluster.lease import when_it_ends
 from fourfold.server import Settings, create_app, load_models
 from fourfold.server.catalog import Adapters
+
+Tally = tuple[str, str, int, int]  # for the front's log: the route, the model, and tokens read and written
 
 
 class Replica:
     def __init__(
-        self, sources: Mapping[str, str], loading: Mapping[str, Any], settings: Settings, adapters: Adapters
+        self, sources: Mapping[str, str], loading: Mapping[str, Any], settings: Settings, adapters: Adapters, lease: Any
     ) -> None:
+        application = serve.get_replica_context().app_name
+        when_it_ends(lease, lambda: serve.delete(application))  # or it would hold its cores for ever
         self._app = create_app(load_models(sources, **loading), settings, adapters)
 
-    async def respond(self, names: list[bytes], scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
+    async def respond(
+        self, names: list[bytes], scope: Scope, body: bytes
+    ) -> AsyncIterator[tuple[list[Message], Tally]]:
         """The response's ASGI messages, as many at a time as are ready. `names` is for the router."""
         incoming, outgoing = asyncio.Queue[Message](), asyncio.Queue[Message | None]()
         incoming.put_nowait({"type": "http.request", "body": body})
@@ -28,8 +35,9 @@ class Replica:
         try:
             while True:
                 ready = [await outgoing.get(), *(outgoing.get_nowait() for _ in range(outgoing.qsize()))]
-                if messages := [message for message in ready if message]:
-                    yield messages
+                visit = scope["visit"]
+                tally = visit.route, visit.model_name, visit.work.prompt_tokens, visit.work.written_tokens
+                yield [message for message in ready if message], tally
                 if ready[-1] is None:
                     break
             work.result()
@@ -37,7 +45,7 @@ class Replica:
             incoming.put_nowait({"type": "http.disconnect"})  # if the call was cancelled, this frees its work
 
     async def metrics(self, scope: Scope) -> tuple[str, bytes]:
-        parts = [message.get("body", b"") async for messages in self.respond([], scope, b"") for message in messages]
+        parts = [message.get("body", b"") async for sent, _ in self.respond([], scope, b"") for message in sent]
         return serve.get_replica_context().replica_id.unique_id, b"".join(parts)
 
 
