@@ -124,7 +124,7 @@ def test_echo_scores_the_prompt(server, models):
     create = server.openai.completions.create
     (only,) = create(model="llama", prompt=TEXT[0], echo=True, logprobs=1, max_tokens=0).choices
     assert only.text == TEXT[0] and only.logprobs.token_logprobs[0] is None
-    assert only.logprobs.token_logprobs[1:] == pytest.approx(expected.logprobs, abs=1e-5)
+    assert only.logprobs.token_logprobs[1:] == expected.logprobs
     best = models["llama"].logits(models["llama"].checkpoint.tokenizer.encode(TEXT[0]))[:-1].astype(float)
     highest = best.max(1) - np.log(np.exp(best).sum(1))
     assert [max(top.values()) for top in only.logprobs.top_logprobs[1:]] == pytest.approx(highest, abs=1e-5)

@@ -6,7 +6,7 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from fourfold.engine import Input, reductions
+from fourfold.engine import Input
 from fourfold.engine.feed import Odds
 from fourfold.engine.inputs import blaming, checked_tokens, vocabulary
 from fourfold.engine.options import resolve
@@ -101,11 +101,12 @@ class CompletionReply(Reply[bodies.Completion]):
         """For each token after a prompt's first."""
         count, long = self.body.logprobs or 0, [ids for ids in prompts if len(ids) > 1]
 
-        def reduce(rows: NDArray[np.float32], index: int, positions: range) -> NDArray[np.float64]:
+        def reduce(rows: NDArray[np.float32], index: int, positions: range) -> NDArray[np.float32]:
             """A row becomes the next token's log-probability, the highest log-probabilities, and their tokens."""
-            kept = np.empty((len(rows), 1 + 2 * count))
-            for into, row, zero, position in zip(kept, rows, reductions.log_sum_exp(rows), positions, strict=True):
-                values, tokens = reductions.top(row[None], count) if count else ([], [])
+            kept = np.empty((len(rows), 1 + 2 * count), np.float32)
+            zeros = np.fromiter(self.engine.reductions.log_sum_exp(rows), np.float32)
+            for into, row, zero, position in zip(kept, rows, zeros, positions, strict=True):
+                values, tokens = self.engine.reductions.top(row[None], count, [0.0]) if count else ([], [])
                 into[:] = row[long[index][position + 1]], *values, *tokens
                 into[: 1 + count] -= zero
             return kept
