@@ -1,5 +1,6 @@
 """`fourfold serve` as a process."""
 
+import asyncio
 import os
 import re
 import signal
@@ -11,6 +12,8 @@ import pytest
 from loopback import PATIENCE, Client, error_of, read_all, until
 
 from fourfold.cli import main
+from fourfold.server import Settings, gate
+from fourfold.server.responses import EVENT_STREAM
 
 
 @pytest.fixture
@@ -60,6 +63,26 @@ def test_what_outlasts_the_drain_is_told_so(start):
         process.send_signal(signal.SIGTERM)
         assert '"code":"shutting_down"' in response.read().decode().splitlines()[-2]
     assert process.wait(PATIENCE) == 0 and "Traceback" not in process.stderr.read()
+
+
+def test_a_client_who_has_stopped_reading_does_not_hold_up_the_end(monkeypatch):
+    monkeypatch.setattr(gate, "_PARTING_SECONDS", 0)
+
+    async def stream(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", EVENT_STREAM)]})
+        await send({"type": "http.response.body", "body": b"data: 1\n\n", "more_body": True})
+
+    async def cancel_once():
+        incoming, unread = asyncio.Queue(), asyncio.Queue(1)
+        incoming.put_nowait({"type": "http.request"})
+        scope = {"type": "http", "path": "/", "headers": []}
+        request = asyncio.create_task(gate.Gate(stream, Settings())(scope, incoming.get, unread.put))
+        while unread.empty():
+            await asyncio.sleep(0)
+        request.cancel()
+        return (await asyncio.wait([request], timeout=PATIENCE))[0] == {request}
+
+    assert asyncio.run(cancel_once())
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import logging
 import re
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from hashlib import sha256
 from ipaddress import ip_address
 from time import perf_counter
@@ -22,6 +23,7 @@ from fourfold.server.settings import Settings
 from fourfold.server.visit import Visit
 
 CLIENT_LEFT = 499  # nginx's status for it. It is counted, never sent
+_PARTING_SECONDS = 2
 
 log = logging.getLogger("fourfold.server")
 
@@ -86,13 +88,15 @@ class Gate:
         self._report(visit, refusal.status if refusal else reply.status)
         if refusal is None or reply.complete:
             return
-        if reply.streams:
-            await send({"type": "http.response.body", "body": events([refusal.body()])})
-        elif refusal.status == 401 and path == "/" and "text/html" in headers.get("accept", ""):
-            # A browser cannot send a key until it has the page, which holds nothing about this server.
-            await HTMLResponse(page(), 401, refusal.headers)(scope, receive, reply.send)
-        elif not reply.status:
-            await refused(refusal)(scope, receive, reply.send)
+        with suppress(TimeoutError):  # a client who has stopped reading must not keep the server from ending
+            async with asyncio.timeout(_PARTING_SECONDS if refusal.code == "shutting_down" else None):
+                if reply.streams:
+                    await send({"type": "http.response.body", "body": events([refusal.body()])})
+                elif refusal.status == 401 and path == "/" and "text/html" in headers.get("accept", ""):
+                    # A browser cannot send a key until it has the page, which holds nothing about this server.
+                    await HTMLResponse(page(), 401, refusal.headers)(scope, receive, reply.send)
+                elif not reply.status:
+                    await refused(refusal)(scope, receive, reply.send)
 
     def _report(self, visit: Visit, status: int) -> None:
         if self._record:
