@@ -32,7 +32,6 @@ from fourfold.backends.cpu.language.values import (
     ceil_div,
     current,
     fma,
-    maximum,
     minimum,
     value,
     zeros,
@@ -43,8 +42,7 @@ BANKS, BANK_COLUMNS = 4, 16
 STRIP = BANKS * BANK_COLUMNS
 _LINE = 4 * BANK_COLUMNS
 _SCALES, _BIASES, _STARTS, _TAIL_LINES = range(4)
-_BLOCK_ROWS = 43 * TILE_ROWS
-_BLOCK_BYTES = 256 * 1024  # of prepared rows, which stay in L2 while the weights stream past
+_BLOCK_ROWS = 43 * TILE_ROWS  # that share each read of the weights. Fewer, to fit L2, measured 2 to 6% slower
 _FEW_ROWS = 8 * TILE_ROWS
 _CHUNK, _FEW_ROWS_CHUNK = 128, 16  # steps. Their weights stay in L2, or L1, for every tile
 _SEGMENT = 32  # steps of a float32 sum. It divides every chunk
@@ -111,8 +109,7 @@ def matmul(
 ) -> None:
     dot = dot_for(precision, current.target)
     strip_width, (strips, strip_bytes) = STRIP // 2 if gated else STRIP, extent(width, steps, gated)
-    most_rows = minimum(_BLOCK_ROWS, maximum(8 * TILE_ROWS, _BLOCK_BYTES // (4 * inputs.stride)))
-    blocks = ceil_div(rows.count, most_rows)
+    blocks = ceil_div(rows.count, _BLOCK_ROWS)
     sums = local(dot.sum_type, _BLOCK_ROWS * STRIP)
     for task in thread.share(blocks * strips):
         block, number = task // strips, task % strips
