@@ -4,8 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import machine
 from benchmarks.cases import CASES, PRECISION_BITS
+from benchmarks.command import new_parser, read_text
 from benchmarks.comparison import compare
 from benchmarks.plan import make_plan
 from benchmarks.report import write_report
@@ -15,10 +15,11 @@ from benchmarks.tables import render_tables
 from benchmarks.text import builtin_prose
 from benchmarks.variants import ENGINES
 from benchmarks.workspace import DEFAULT_ROOT, SetupError, Workspace
+from fourfold.backends.machine import cores
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser = new_parser(__doc__)
     add = parser.add_argument
     add("--text", type=Path, help="80 kB or more of prose (default: Python's language reference)")
     for option, choices in ("--engines", ENGINES), ("--cases", CASES), ("--precisions", PRECISION_BITS):
@@ -26,7 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.set_defaults(cases=[name for name, case in CASES.items() if case.model not in SHAPES])
     add("--work", type=Path, default=DEFAULT_ROOT, help="for the peers (default: %(default)s)")
     add("--output", type=Path, help="for the results (default: WORK/results)")
-    add("--threads", type=int, default=machine.usable_cores(), help="default: %(default)s")
+    add("--threads", type=int, default=cores(), help="default: %(default)s")
     add("--seconds", type=float, default=1.0, help="to spend repeating each case (default: %(default)s)")
     add("--search", action="store_true", help="try the peers' variants again, not only the remembered winners")
     arguments = parser.parse_args()
@@ -37,10 +38,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    try:
-        text = arguments.text.read_text(encoding="utf-8") if arguments.text else builtin_prose()
-    except (OSError, UnicodeDecodeError) as error:
-        sys.exit(f"Could not read {arguments.text} as UTF-8 text: {error}")
+    text = read_text(arguments.text) if arguments.text else builtin_prose()
     workspace = Workspace(arguments.work.resolve())
     runner = Runner(workspace, text, arguments.threads, arguments.seconds)
     cases = [case for case in CASES.values() if case.name in arguments.cases]

@@ -1,5 +1,7 @@
 """How far an engine's outputs are from those of transformers in float32."""
 
+from statistics import fmean
+
 import numpy as np
 
 from benchmarks.engines.base import Engine
@@ -37,17 +39,22 @@ def probe(engine: Engine, inputs: Inputs) -> np.ndarray | None:
 
 
 def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    shifted = logits.astype(np.float64) - logits.max()
+    return shifted - np.log(np.exp(shifted).sum())
+
+
+def divergence(logits: np.ndarray, reference: np.ndarray) -> dict[str, float]:
+    """The mean KL divergence from the reference's rows, and the share of rows with its likeliest token."""
+    rows = zip(map(_log_softmax, logits), map(_log_softmax, reference), strict=True)  # all at once takes gigabytes
+    return {
+        "kl": fmean((np.exp(expected) * (expected - actual)).sum() for actual, expected in rows),
+        "top1": float((logits.argmax(axis=1) == reference.argmax(axis=1)).mean()),
+    }
 
 
 def compare(model: str, output: np.ndarray, reference: np.ndarray) -> dict[str, float]:
+    if model not in ("minilm", "bert"):
+        return divergence(output, reference)
     output, reference = output.astype(np.float64), reference.astype(np.float64)
-    if model in ("minilm", "bert"):
-        lengths = np.linalg.norm(output, axis=1) * np.linalg.norm(reference, axis=1)
-        return {"cosine": float(((output * reference).sum(axis=1) / lengths).mean())}
-    expected, actual = _log_softmax(reference), _log_softmax(output)
-    return {
-        "kl": float((np.exp(expected) * (expected - actual)).sum(axis=1).mean()),
-        "top1": float((expected.argmax(axis=1) == actual.argmax(axis=1)).mean()),
-    }
+    lengths = np.linalg.norm(output, axis=1) * np.linalg.norm(reference, axis=1)
+    return {"cosine": float(((output * reference).sum(axis=1) / lengths).mean())}

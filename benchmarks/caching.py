@@ -1,6 +1,6 @@
-"""What the prefix cache and speculation gain: python -m benchmarks.caching --text FILE
+"""What the prefix cache and speculation gain: `python -m benchmarks.caching --text FILE`.
 
-The text should be ordinary prose, of at least 30,000 characters.
+FILE is prose of at least 30 kB.
 """
 
 import argparse
@@ -8,12 +8,18 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+from typing import Any
 
 import fourfold
+from benchmarks.command import new_parser, read_text
+from benchmarks.text import first_tokens
+from benchmarks.timing import timed
+from benchmarks.workspace import CHECKPOINTS
 
-GREEDY = {"temperature": 0}
+ADDED = 32  # tokens that follow the cached prompt
+PASSAGE = slice(1000, 1150)  # the tokens that the model is asked to repeat
+SEARCHES: dict[str, dict[str, Any]] = {"greedy": {"temperature": 0}, "sampled": {"temperature": 0.8, "seed": 1}}
 QUESTIONS = [
     "Explain why the sky is blue.",
     "Give advice to someone who is learning to cook.",
@@ -36,71 +42,71 @@ FUNCTION = '''def read_settings(path, defaults):
 '''
 
 
-def timed(function, *arguments, **options):
-    start = time.perf_counter()
-    result = function(*arguments, **options)
-    return time.perf_counter() - start, result
-
-
-def load(given, **settings):
+def load(given: argparse.Namespace, **settings: Any) -> fourfold.Model:
     model = fourfold.load(given.model, precision=given.precision, device="cpu", **settings)
     model.generate([5] * 40, max_tokens=2)
     return model
 
 
-def first_token(model, prompt):
-    seconds, result = timed(model.generate, prompt, max_tokens=1, **GREEDY)
+def first_token(model: fourfold.Model, prompt: list[int]) -> tuple[float, int]:
+    """The seconds until it comes, and how many of the prompt's tokens were cached."""
+    seconds, result = timed(model.generate, prompt, max_tokens=1, temperature=0)
     return seconds, result.cached_tokens
 
 
-def prefixes(given, ids):
-    earlier, added = ids[: given.tokens], ids[given.tokens : given.tokens + 32]
-    if given.resume:  # another continuation, so that neither finds the other's
-        return print(*first_token(load(given, prefix_cache=given.resume), earlier + added[::-1]))
+def prefixes(given: argparse.Namespace, ids: list[int]) -> None:
+    earlier, added = ids[: given.tokens], ids[given.tokens : given.tokens + ADDED]
+    if given.resume:  # in the second process, with another continuation so that neither finds the other's
+        print(*first_token(load(given, prefix_cache=given.resume), earlier + added[::-1]))
+        return
     cold, _ = first_token(load(given, prefix_cache=False), earlier + added)
     print(f"First token of {len(earlier)} + {len(added)} tokens, cold: {1000 * cold:.0f} ms")
     with tempfile.TemporaryDirectory() as folder:
         model = load(given, prefix_cache=folder)
         print(f"  the earlier prompt, written to disk: {1000 * first_token(model, earlier)[0]:.0f} ms")
         again = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--only", "prefixes", "--resume", folder]
-        from_disk = map(float, subprocess.run(again, check=True, capture_output=True).stdout.split())
+        from_disk = map(float, subprocess.run(again, check=True, stdout=subprocess.PIPE).stdout.split())
         for name, (seconds, cached) in (("memory", first_token(model, earlier + added)), ("disk", from_disk)):
             print(f"  from {name}: {1000 * seconds:.0f} ms, {cold / seconds:.0f}x sooner ({cached:.0f} tokens cached)")
 
 
-def speculation(given, ids):
-    models = load(given, prefix_cache=False), load(given, prefix_cache=False, speculate=given.speculate)
-    passage = models[0].checkpoint.tokenizer.decode(ids[1000:1150])
+def speedup(plain: fourfold.Model, guessing: fourfold.Model, requests: list[str], options: dict[str, Any]) -> float:
+    plain_total = guessing_total = 0.0
+    for request in requests:  # in turns, since a machine's speed drifts
+        message = [{"role": "user", "content": request}]
+        plain_seconds, expected = timed(plain.chat, message, max_tokens=128, **options)
+        guessing_seconds, reply = timed(guessing.chat, message, max_tokens=128, **options)
+        if reply != expected:
+            sys.exit(f"Speculation changed the reply to {request!r}.")
+        plain_total += plain_seconds
+        guessing_total += guessing_seconds
+    return plain_total / guessing_total
+
+
+def speculation(given: argparse.Namespace, ids: list[int]) -> None:
+    plain, guessing = load(given, prefix_cache=False), load(given, prefix_cache=False, speculate=given.speculate)
+    assert plain.checkpoint.tokenizer
     cases = {
-        "repeat a passage": [f"Repeat this text exactly:\n\n{passage}"],
+        "repeat a passage": [f"Repeat this text exactly:\n\n{plain.checkpoint.tokenizer.decode(ids[PASSAGE])}"],
         "edit a function": [f"Rename the variable line to row in this code:\n\n```python\n{FUNCTION}```"],
         "answer questions": QUESTIONS,
     }
     for name, requests in cases.items():
-        for search, options in (("greedy", GREEDY), ("sampled", {"temperature": 0.8, "seed": 1})):
-            ratios, before = [], models[1].engine.usage()
-            for _ in range(given.repeats):
-                seconds = [0.0, 0.0]
-                for request in requests:  # in turns, so that the machine's moods fall on both alike
-                    message = [{"role": "user", "content": request}]
-                    runs = [timed(model.chat, message, max_tokens=128, **options) for model in models]
-                    assert runs[0][1] == runs[1][1]
-                    seconds = [total + run[0] for total, run in zip(seconds, runs, strict=True)]
-                ratios.append(seconds[0] / seconds[1])
-            usage = models[1].engine.usage()
+        for search, options in SEARCHES.items():
+            before = guessing.engine.usage()
+            ratio = statistics.median(speedup(plain, guessing, requests, options) for _ in range(given.repeats))
+            after = guessing.engine.usage()
             right, guessed = (
-                usage.accepted_tokens - before.accepted_tokens,
-                usage.drafted_tokens - before.drafted_tokens,
+                after.accepted_tokens - before.accepted_tokens,
+                after.drafted_tokens - before.drafted_tokens,
             )
-            print(
-                f"{name}, {search}: {statistics.median(ratios):.2f}x with prefill, {right} of {guessed} guesses right"
-            )
+            print(f"{name}, {search}: {ratio:.2f}x with prefill, {right} of {guessed} guesses right", flush=True)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def main() -> None:
+    parser = new_parser(__doc__)
     parser.add_argument("--text", type=Path, required=True)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=CHECKPOINTS["smollm"])
     parser.add_argument("--precision", default="int8")
     parser.add_argument("--tokens", type=int, default=4000)
     parser.add_argument("--speculate", default="lookup")
@@ -108,7 +114,7 @@ def main():
     parser.add_argument("--only", choices=["prefixes", "speculation"])
     parser.add_argument("--resume", help=argparse.SUPPRESS)
     given = parser.parse_args()
-    ids = load(given).checkpoint.tokenizer.encode(given.text.read_text(encoding="utf-8")[: 8 * given.tokens])
+    ids = first_tokens(load(given), read_text(given.text), max(given.tokens + ADDED, PASSAGE.stop))
     for part in (prefixes, speculation):
         if given.only in (None, part.__name__):
             part(given, ids)

@@ -20,6 +20,9 @@ from typing import Any
 import numpy as np
 
 import fourfold
+from benchmarks.command import new_parser, table_head, table_row
+from benchmarks.machine import peak_memory_mb
+from benchmarks.timing import generation_seconds
 from fourfold.backends.cpu.limits import bytes_per_second
 from fourfold.backends.plan import Step
 from fourfold.batch import PAGE_TOKENS, Batch, Span, pages_for
@@ -38,7 +41,6 @@ CONFIG = dict(
 )  # fmt: skip
 CONTEXTS = (4000, 16000, 64000)
 ROUNDS, PROMPT, CAP_BYTES = 24, 256, 2**30
-PARTS = ("decode", "prefill", "disk")
 
 
 def write(folder: Path) -> None:
@@ -103,22 +105,21 @@ def decode(folder: Path) -> None:
     print(
         f"A token reads {size / 1e9:.2f} GB of weights ({head / 1e9:.2f} in the head), at most {limit / 1e9:.1f} GB/s."
     )
-    print("context   ms a token   of the limit   without the head   indexer ms")
+    print(table_head([], ["Context", "ms a token", "Of the limit", "Without the head", "Indexer, ms"]))
     ops = np.array([step.op for step in program.lowering.steps])
     for context, rounds in times.items():
         whole, layers = (median(each[:stop].sum() for each in rounds) for stop in (None, -1))
         indexer = median(each[ops == "select_entries"].sum() for each in rounds)
-        shares = f"{size / limit / whole:14.0%} {(size - head) / limit / layers:18.0%}"
-        print(f"{context:7} {1e3 * whole:12.1f} {shares} {1e3 * indexer:12.1f}")
+        shares = f"{size / limit / whole:.0%}", f"{(size - head) / limit / layers:.0%}"
+        print(table_row(context, f"{1e3 * whole:.1f}", *shares, f"{1e3 * indexer:.1f}"))
     calls = np.median(times[CONTEXTS[0]], axis=0)
     print(", ".join(f"{op} {1e3 * calls[ops == op].sum():.2f}" for op in dict.fromkeys(ops)), "ms")
 
 
 def prefill(folder: Path) -> None:
     model = fourfold.load(folder, device="cpu", replay="full", prefix_cache=False)
-    prompt, start = np.random.default_rng(0).integers(5, 100_000, PROMPT).tolist(), perf_counter()
-    model.generate(prompt, max_tokens=1)
-    print(f"Prefill of {PROMPT} tokens through every layer: {PROMPT / (perf_counter() - start):.0f} tokens/s.")
+    seconds = generation_seconds(model, np.random.default_rng(0).integers(5, 100_000, PROMPT).tolist(), 1)
+    print(f"Prefill of {PROMPT} tokens through every layer: {PROMPT / seconds:.0f} tokens/s.")
 
 
 def disk(folder: Path) -> None:
@@ -148,17 +149,19 @@ def capped(folder: Path) -> None:
     backend.run = from_disk
     tokens = model.generate([5], max_tokens=3, min_tokens=3, temperature=0).token_ids
     (seconds, read), size = np.median(steps, axis=0), sum(shard.stat().st_size for shard in shards)
-    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line).split()[1]
     print(
         f"From disk, with {CAP_BYTES / 1e9:.1f} GB of its own memory and a {size / 1e9:.1f} GB checkpoint: "
         f"{len(tokens)} tokens, each reading {read / 1e9:.2f} GB in {seconds:.1f} s. "
-        f"At most {int(peak) * 1024 / 1e9:.1f} GB was resident, mapped weights included. "
+        f"At most {peak_memory_mb() * 2**20 / 1e9:.1f} GB was resident, mapped weights included. "
         f"PyTorch was {'' if 'torch' in sys.modules else 'not '}imported."
     )
 
 
+PARTS = {part.__name__: part for part in (decode, prefill, disk)}
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.deepseek", description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("--folder", type=Path, help="where the checkpoint is, or is to be written and kept")
     parser.add_argument("--only", choices=PARTS, nargs="*", default=PARTS)
     parser.add_argument("--capped", action="store_true", help=argparse.SUPPRESS)
@@ -168,7 +171,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=".") as temporary:
         write(folder := arguments.folder or Path(temporary))
         for part in arguments.only:
-            {"decode": decode, "prefill": prefill, "disk": disk}[part](folder)
+            PARTS[part](folder)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,6 @@
 FILE is JSON Lines with a `kind` and a `text` in each row.
 """
 
-import argparse
-import json
 from collections import defaultdict
 from pathlib import Path
 from statistics import mean
@@ -13,18 +11,19 @@ import numpy as np
 
 import fourfold
 from benchmarks import accuracy
+from benchmarks.command import new_parser, read_rows, table_head, table_row
 from benchmarks.inputs import TRANSLATION_PREFIX
+from benchmarks.text import encode
 from benchmarks.workspace import CHECKPOINTS
 from fourfold.engine import Input
 
-MODELS = {name: CHECKPOINTS[name] for name in ("minilm", "bert", "smollm", "t5")} | {"gpt2": "openai-community/gpt2"}
+MODELS = ("minilm", "bert", "smollm", "t5", "gpt2")
 TOKENS = 128
 
 
 def outputs(name: str, model: fourfold.Model, exact: fourfold.Model, text: str) -> np.ndarray:
     """Embeddings, or logits at each position. An encoder-decoder's follow the float32 model's own translation."""
-    assert model.checkpoint.tokenizer
-    ids = model.checkpoint.tokenizer.encode(TRANSLATION_PREFIX * (name == "t5") + text)
+    ids = encode(model, TRANSLATION_PREFIX * (name == "t5") + text)
     ids = ids[:-1][: TOKENS - 1] + ids[-1:]
     if name == "minilm":
         return model.embed([ids])
@@ -37,27 +36,26 @@ def outputs(name: str, model: fourfold.Model, exact: fourfold.Model, text: str) 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.drift", description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("--precisions", nargs="+", default=["int8"])
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--rows", type=int, default=2, help="of each kind (default: %(default)s)")
     arguments = parser.parse_args()
     texts = defaultdict(list)
-    with arguments.file.open(encoding="utf-8") as file:
-        for row in map(json.loads, file):
-            texts[row["kind"]].append(row["text"])
-    print("| Model | Measure | Mean |", " | ".join(texts), "|\n" + "|---" * (3 + len(texts)) + "|")
+    for row in read_rows(arguments.file):
+        texts[row["kind"]].append(row["text"])
+    print(table_head(["Model", "Measure"], ["Mean", *texts]))
     for name in arguments.models:
-        exact = fourfold.load(MODELS[name], precision="float32", device="cpu")
+        exact = fourfold.load(CHECKPOINTS[name], precision="float32", device="cpu")
         for precision in arguments.precisions:
-            model, figures = fourfold.load(MODELS[name], precision=precision, device="cpu"), []
+            model, figures = fourfold.load(CHECKPOINTS[name], precision=precision, device="cpu"), []
             measure = "cosine" if name in ("minilm", "bert") else "kl"
             for rows in texts.values():
                 both = [[outputs(name, m, exact, text) for text in rows[: arguments.rows]] for m in (model, exact)]
                 figures.append(accuracy.compare(name, *map(np.concatenate, both))[measure])
-            cells = " | ".join(f"{figure:.5f}" for figure in (mean(figures), *figures))
-            print(f"| {name} {precision} | {measure} | {cells} |", flush=True)
+            cells = (f"{figure:.5f}" for figure in (mean(figures), *figures))
+            print(table_row(f"{name} {precision}", measure, *cells), flush=True)
 
 
 if __name__ == "__main__":

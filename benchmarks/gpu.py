@@ -7,7 +7,6 @@ are then timed one at a time, from token ids in Python lists to results on the h
 the words are run.
 """
 
-import argparse
 import json
 import math
 import multiprocessing
@@ -27,6 +26,7 @@ import triton
 import triton.language as tl
 
 from benchmarks import gpu_models
+from benchmarks.command import new_parser
 from fourfold.batch import PAGE_TOKENS
 from fourfold.model import Transformer
 
@@ -275,7 +275,7 @@ def answer(pipe: Connection) -> Any:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("words", nargs="*")
     parser.add_argument("--output", type=Path, help="a JSON file for the figures")
     parser.add_argument("--patience", type=float, default=900, help="seconds to wait for a contest to compile")

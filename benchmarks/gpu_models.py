@@ -72,7 +72,7 @@ def _as_causal_encoder_decoder(decoder: spec.ModelSpec) -> spec.ModelSpec:
 
 @dataclass(frozen=True)
 class RandomCheckpoint(Checkpoint):
-    def weights(self, shapes: Any) -> dict[str, torch.Tensor]:
+    def weights(self, shapes: Any, join: Any = None) -> dict[str, torch.Tensor]:
         def draw(shape: tuple[int, ...]) -> torch.Tensor:
             return torch.empty(shape, dtype=torch.bfloat16, device=DEVICE).normal_(0, 0.02)
 

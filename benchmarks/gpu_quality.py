@@ -5,7 +5,6 @@
 The reference backend runs with each weight as the GPU stores it, and each product's input rounded to bfloat16.
 """
 
-import argparse
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,9 @@ from typing import Any
 import torch
 
 import fourfold
+from benchmarks import accuracy
+from benchmarks.command import new_parser, read_text
+from benchmarks.text import first_tokens
 from fourfold.backends.cuda.weights import bits_of, dequantize, quantize
 from fourfold.model import ops
 
@@ -30,20 +32,18 @@ def rounding(names: dict[torch.Tensor, str], precision: str, op: Callable[..., A
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("model")
     parser.add_argument("text", type=Path)
     arguments = parser.parse_args()
     model: Any = fourfold.load(arguments.model, precision="float32", device="cpu", backend="reference")
-    ids = model.checkpoint.tokenizer.encode(arguments.text.read_text(encoding="utf-8")[: 20 * TOKENS])[:TOKENS]
+    ids = first_tokens(model, read_text(arguments.text), TOKENS)
     names = {tensor: name for name, tensor in model.engine.backend.model.named_parameters()}
-    exact = torch.from_numpy(model.logits(ids)).log_softmax(1)
+    exact = model.logits(ids)
     for precision in ("bfloat16", "int8", "int4"):
         with ops.intercepted(partial(rounding, names, precision)):
-            rounded = torch.from_numpy(model.logits(ids)).log_softmax(1)
-        divergence = (exact.exp() * (exact - rounded)).sum(1).mean()
-        agreement = (exact.argmax(1) == rounded.argmax(1)).float().mean()
-        print(f"{precision}: mean KL {divergence:.4f}, same top token {agreement:.1%}, over {len(ids)} tokens")
+            found = accuracy.divergence(model.logits(ids), exact)
+        print(f"{precision}: mean KL {found['kl']:.4f}, same top token {found['top1']:.1%}, over {TOKENS} tokens")
 
 
 if __name__ == "__main__":

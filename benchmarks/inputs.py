@@ -1,9 +1,15 @@
 """The texts and token ids that every engine is given."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from benchmarks.workspace import SetupError, Workspace
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 QUERY = "Which rivers flow through central Europe?"
 REVIEW = "The plot wanders at times, yet the cast is warm, witty and a joy to watch."
@@ -32,19 +38,20 @@ class Inputs:
     article: str  # 600 tokens with the special ones
 
 
+def load_tokenizer(model: str, checkpoint: Callable[[str], Path]) -> "Tokenizer":
+    from tokenizers import Tokenizer  # here, so that the processes whose start is timed do not all pay for it
+
+    # DistilBERT ships no tokenizer.json and shares BERT's vocabulary.
+    tokenizer = Tokenizer.from_file(str(checkpoint("bert" if model == "distilbert" else model) / "tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
 def prepare_inputs(text: str, model: str, workspace: Workspace) -> Inputs:
-    # Imported here so that the processes whose start is timed do not pay for them.
-    from tokenizers import Tokenizer
+    from benchmarks.text import split_sentences  # likewise
 
-    from benchmarks.text import split_sentences
-
-    def load_tokenizer(name: str) -> Tokenizer:
-        tokenizer = Tokenizer.from_file(str(workspace.checkpoint(name) / "tokenizer.json"))
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        return tokenizer
-
-    tokenizer = load_tokenizer("bert" if model == "distilbert" else model)  # the two share a vocabulary
+    tokenizer = load_tokenizer(model, workspace.checkpoint)
     token_ids = tokenizer.encode(text[: 20 * LONGEST_PROMPT], add_special_tokens=False).ids[:LONGEST_PROMPT]
     shuffled = split_sentences(text)
     random.Random(0).shuffle(shuffled)

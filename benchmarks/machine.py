@@ -40,10 +40,6 @@ def int8_products_saturate() -> bool:
     return "avx2" in features and not features & {"avx_vnni", "avx512_vnni"}
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def peak_memory_mb() -> float:
     # On Linux ru_maxrss starts from the parent's peak, which would hide a small engine.
     status = Path("/proc/self/status")

@@ -3,12 +3,13 @@
 Watched and plain runs take turns, each going first half of the time. The figure compares their medians.
 """
 
-import argparse
 from collections.abc import Callable
 from statistics import median
 from time import monotonic_ns, perf_counter
 
 import fourfold
+from benchmarks.command import new_parser
+from benchmarks.workspace import CHECKPOINTS
 from fourfold.analysis.cost.workloads import main_head, positions_read
 from fourfold.analysis.profiling import runs
 from fourfold.analysis.profiling.conditions import built_in_prompts
@@ -16,15 +17,14 @@ from fourfold.analysis.profiling.recorder import recording
 from fourfold.engine import Input
 from fourfold.engine.requests import Job
 
-_SMOL, _T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
 _INT8, _REFERENCE = {"precision": "int8"}, {"precision": "float32", "backend": "reference"}
 # The model, how it is loaded, and the tokens read and written. The shorter a step is, the more watching it costs.
 CASES = {
-    "SmolLM2 prefill, 64 tokens": (_SMOL, _INT8, 64, 1),
-    "SmolLM2 decode": (_SMOL, _INT8, 1, 6),
-    "t5-small, greedy": (_T5, _INT8, 16, 12),
-    "MiniLM, one query": ("sentence-transformers/all-MiniLM-L6-v2", _INT8, 12, 0),
-    "t5-small, reference backend": (_T5, _REFERENCE, 8, 3),
+    "SmolLM2 prefill, 64 tokens": ("smollm", _INT8, 64, 1),
+    "SmolLM2 decode": ("smollm", _INT8, 1, 6),
+    "t5-small, greedy": ("t5", _INT8, 16, 12),
+    "MiniLM, one query": ("minilm", _INT8, 12, 0),
+    "t5-small, reference backend": ("t5", _REFERENCE, 8, 3),
 }
 
 
@@ -61,12 +61,12 @@ def times(model: fourfold.Model, length: int, new: int, seconds: float) -> tuple
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead", description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("--seconds", type=float, default=10, help="for each case")
     parser.add_argument("--threads", type=int)
     arguments = parser.parse_args()
-    for title, (source, options, length, new) in CASES.items():
-        model = fourfold.load(source, device="cpu", threads=arguments.threads, prefix_cache=False, **options)
+    for title, (name, options, length, new) in CASES.items():
+        model = fourfold.load(CHECKPOINTS[name], device="cpu", threads=arguments.threads, prefix_cache=False, **options)
         watched, plain = times(model, length, new, arguments.seconds)
         print(
             f"{title}: {median(watched) / median(plain) - 1:+.1%} of {median(plain) * 1e3:.2f} ms, {len(plain)} pairs"

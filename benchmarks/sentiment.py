@@ -1,15 +1,14 @@
 """SST-2 from the frozen vectors of a pretrained encoder and a pretrained decoder, each of 6 layers of width 768.
 
-python -m benchmarks.sentiment FOLDER, where the folder has train.jsonl and validation.jsonl with `text` and `label`.
+`python -m benchmarks.sentiment FOLDER` reads train.jsonl and validation.jsonl with `text` and `label`.
 """
 
-import json
-import sys
 from pathlib import Path
 
 import numpy as np
 
 import fourfold
+from benchmarks.command import new_parser, read_rows
 from fourfold.analysis.comparison.verdict import gap
 
 MODELS = ("distilbert/distilbert-base-uncased", "distilbert/distilgpt2")
@@ -30,8 +29,13 @@ def predicted(vectors: np.ndarray, labels: np.ndarray, unseen: np.ndarray) -> np
     return (unseen - mean) / deviation @ weights + labels.mean() > 0.5
 
 
-def main(folder: Path) -> None:
-    train, held = ([*map(json.loads, (folder / f"{name}.jsonl").open())] for name in ("train", "validation"))
+def main() -> None:
+    parser = new_parser(__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    train, held = (read_rows(folder / f"{name}.jsonl") for name in ("train", "validation"))
+    if len(train) < DRAWS * ROWS:
+        parser.error(f"train.jsonl has {len(train):,} rows, but {DRAWS * ROWS:,} are needed.")
     rows = [train[index] for index in np.random.default_rng(0).permutation(len(train))[: DRAWS * ROWS]] + held
     labels, marks = np.array([row["label"] for row in rows]), []
     for name in MODELS:
@@ -45,4 +49,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main()

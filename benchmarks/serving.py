@@ -8,7 +8,6 @@ import random
 import statistics
 import subprocess
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,12 +15,15 @@ from typing import Any
 import numpy as np
 
 import fourfold
-from benchmarks.machine import usable_cores
+from benchmarks.command import new_parser
 from benchmarks.servers import events_of, fourfold_command, request, running
 from benchmarks.text import builtin_prose
+from benchmarks.timing import timed
+from benchmarks.workspace import CHECKPOINTS
+from fourfold.backends.machine import cores
 from fourfold.families import open_checkpoint
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = CHECKPOINTS["smollm"]
 PROMPT_TOKENS, OUTPUT_TOKENS = (64, 192), (32, 96)  # drawn evenly, so that clients do not march in step
 REQUESTS = {1: 12, 8: 48, 32: 96}  # by the number of clients
 
@@ -89,9 +91,7 @@ def over_http(port: int, clients: int, work: Work, salt: str = "", stream: bool 
     async def all_clients() -> None:
         await asyncio.gather(*(client() for _ in range(clients)))
 
-    began = time.perf_counter()
-    asyncio.run(all_clients())
-    return sum(tokens for _, tokens in work) / (time.perf_counter() - began)
+    return sum(tokens for _, tokens in work) / timed(asyncio.run, all_clients())[0]
 
 
 def in_process(model: fourfold.Model, clients: int, work: Work, salt: str) -> float:
@@ -99,9 +99,9 @@ def in_process(model: fourfold.Model, clients: int, work: Work, salt: str) -> fl
         options = {"max_tokens": item[1], "min_tokens": item[1], "temperature": 0, "cache_salt": salt}
         return len(model.generate(item[0], **options).token_ids)
 
-    began = time.perf_counter()
     with ThreadPoolExecutor(clients) as threads:
-        return sum(threads.map(call, work)) / (time.perf_counter() - began)
+        seconds, tokens = timed(lambda: sum(threads.map(call, work)))
+    return tokens / seconds
 
 
 def overhead(options: argparse.Namespace, clients: int = 8) -> None:
@@ -122,10 +122,10 @@ def overhead(options: argparse.Namespace, clients: int = 8) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("what", nargs="+", choices=["fourfold", "llamacpp", "overhead"])
     parser.add_argument("--clients", type=int, nargs="+", default=list(REQUESTS))
-    parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--threads", type=int, default=cores())
     parser.add_argument("--rounds", type=int, default=3, help="of the overhead")
     parser.add_argument("--guidellm", default="guidellm", help="the command, best kept in an environment of its own")
     parser.add_argument("--llama-server", default="llama-server")

@@ -3,7 +3,6 @@
 It fails on any 5xx, an answer that differs from the one given alone, memory that grows, or a page that is not returned.
 """
 
-import argparse
 import asyncio
 import json
 import random
@@ -14,14 +13,12 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.command import new_parser
 from benchmarks.servers import events_of, fourfold_command, request, running
 from benchmarks.text import builtin_prose, split_sentences
+from benchmarks.workspace import CHECKPOINTS
 
-MODELS = {
-    "chat": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "t5": "google/flan-t5-small",
-    "embed": "sentence-transformers/all-MiniLM-L6-v2",
-}
+MODELS = {"chat": CHECKPOINTS["smollm"], "t5": "google/flan-t5-small", "embed": CHECKPOINTS["minilm"]}
 BAD_SHARE = ABANDONED_SHARE = 0.15
 MOST_GROWTH = 0.02  # of resident memory, from the second quarter of the run to the last
 WINDOW_SECONDS, LEAST_CAPACITY = 5, 3
@@ -142,7 +139,7 @@ async def soak(port: int, seconds: float) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from benchmarks.cases import GEOMETRIC_MEAN_TARGET, START_TARGET, Case
+from benchmarks.command import table_head, table_row
 from benchmarks.comparison import Entry, Row, mean_ratio
 
 MISSING = "-"
@@ -20,7 +21,7 @@ NOTES = {
 
 
 def _table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *lines))
+    return "\n".join([table_head(header), *(table_row(*cells) for cells in lines)])
 
 
 def _figure(case: Case, entry: Entry | None) -> str:

@@ -10,21 +10,29 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from benchmarks import machine
+from benchmarks.command import new_parser, table_head, table_row
+from benchmarks.workspace import CHECKPOINTS
+from fourfold.backends.machine import cores
 
-CASES = {
-    "sst2": {"objective": "classify", "source": "distilbert/distilbert-base-uncased", "batch_size": 32},
-    "dolly": {
-        **{"objective": "next-token", "source": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora": 16},
-        **{"batch_size": 4, "max_length": 512, "truncate": True},
-    },
-    "multi30k": {
-        **{"objective": "seq2seq", "architecture": "encoder-decoder"},
-        **{"column": "en", "target_column": "de", "batch_size": 64},
-    },
+CASES: dict[str, dict[str, Any]] = {
+    "sst2": dict(objective="classify", source="distilbert/distilbert-base-uncased", batch_size=32),
+    "dolly": dict(
+        objective="next-token", source=CHECKPOINTS["smollm"], lora=16, batch_size=4, max_length=512, truncate=True
+    ),
+    "multi30k": dict(
+        objective="seq2seq", architecture="encoder-decoder", column="en", target_column="de", batch_size=64
+    ),
+}
+AUTO_CLASSES = {
+    "classify": "AutoModelForSequenceClassification",
+    "next-token": "AutoModelForCausalLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
 }
 STEPS = {"sst2": 12, "dolly": 3, "multi30k": 12}
 
@@ -36,19 +44,21 @@ FEEDS = {
     "grouped": "the same examples regrouped by length",
 }
 
+Row = dict[str, Any]
+
 
 class Finished(Exception):
     pass
 
 
-def prepare(options, steps, workspace):
-    """Our batches, as the rows that transformers takes."""
+def write_work(options: dict[str, Any], steps: int, workspace: Path) -> int:
+    """Write our batches as the rows that transformers takes, and count the tokens of those that are timed."""
     from fourfold.training.job import prepare
     from fourfold.training.options import checked
 
     job = prepare(options["data"], False, checked({k: v for k, v in options.items() if k != "data"}), workspace)
 
-    def row(example):
+    def row(example: Any) -> Row:
         tokens, targets = example.tokens.tolist(), example.targets.tolist()
         if example.scored is None:
             return {"input_ids": tokens, "label": targets[0]}
@@ -64,10 +74,10 @@ def prepare(options, steps, workspace):
     return sum(len(example) for batch in batches[1:] for example in batch)
 
 
-def with_fourfold(work, out, tick):
+def with_fourfold(work: dict[str, Any], out: str, tick: Callable[[], None]) -> None:
     import fourfold
 
-    def on_step(progress):
+    def on_step(progress: Any) -> None:
         tick()
         if progress.step == len(work["batches"]):
             raise Finished
@@ -76,7 +86,7 @@ def with_fourfold(work, out, tick):
         fourfold.train(out, **work["options"], validation=False, on_step=on_step, save_every=10**9)
 
 
-def with_trainer(work, out, tick, feed, compiled):
+def with_trainer(work: dict[str, Any], out: str, tick: Callable[[], None], feed: str, compiled: bool) -> None:
     import torch
     import transformers
 
@@ -84,10 +94,9 @@ def with_trainer(work, out, tick, feed, compiled):
 
     options, batches = work["options"], work["batches"]
     device, size = options["device"], options["batch_size"]
-    kind = {"classify": "SequenceClassification", "next-token": "CausalLM", "seq2seq": "Seq2SeqLM"}[
-        options["objective"]
-    ]
-    model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(work["model"], dtype=torch.float32)
+    model = getattr(transformers, AUTO_CLASSES[options["objective"]]).from_pretrained(
+        work["model"], dtype=torch.float32
+    )
     model.config.use_cache = False
     if rank := options.get("lora"):
         import peft
@@ -102,14 +111,14 @@ def with_trainer(work, out, tick, feed, compiled):
     else:
         collator = transformers.DataCollatorForSeq2Seq(tokenizer)
 
-    def by_length(rows):
+    def by_length(rows: list[Row]) -> list[Row]:
         return sorted(rows, key=lambda row: len(row["input_ids"]))
 
     rows = [row for batch in batches for row in by_length(batch)]
     parts = 4 if feed == "split" else 1
 
     class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *_, **__):
+        def on_step_end(self, *_: object, **__: object) -> None:
             tick()
 
     arguments = transformers.TrainingArguments(
@@ -133,7 +142,7 @@ def with_trainer(work, out, tick, feed, compiled):
     transformers.Trainer(model, arguments, collator, dataset, callbacks=[Clock()]).train()
 
 
-def measure(workspace, contender, cpu_time):
+def measure(workspace: Path, contender: str, cpu_time: bool) -> None:
     """In the contender's own process."""
     import torch
 
@@ -141,11 +150,11 @@ def measure(workspace, contender, cpu_time):
     on_gpu = work["options"]["device"] != "cpu"
     torch.set_num_threads(threads := work["options"]["threads"])
 
-    def tick():
+    def tick() -> None:
         if on_gpu:
             torch.cuda.synchronize()
         times.append(time.process_time() if cpu_time else time.perf_counter())
-        others.append(others[0] if others else machine.Interference(threads))
+        others.append(machine.Interference(threads))  # the first covers all the timed steps
 
     out = str(workspace / f"out-{contender}")
     if contender == "fourfold":
@@ -156,8 +165,8 @@ def measure(workspace, contender, cpu_time):
     print(json.dumps([times[-1] - times[0], memory, others[0].cores()]))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def main() -> None:
+    parser = new_parser(__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     feeds = [*FEEDS, *(f"{feed}+compile" for feed in FEEDS)]
@@ -170,17 +179,15 @@ def main():
     given = parser.parse_args()
     if given.contender:
         return measure(given.data, given.contender, given.cpu_time)
-    threads = 1 if given.cpu_time else machine.usable_cores()
+    threads = 1 if given.cpu_time else cores()
     print(f"{machine.cpu_name()}, {given.device}, threads: {threads}\n")
-    print(
-        "| Case | Contender | Tokens/s | Peak MB | fourfold's speed | Cores lost to others |\n|---|---|--:|--:|--:|--:|"
-    )
+    print(table_head(["Case", "Contender"], ["Tokens/s", "Peak MB", "fourfold's speed", "Cores lost to others"]))
     for case in given.cases:
         options = CASES[case] | {"data": str(given.data / case / "train.jsonl"), "device": given.device}
         options |= {"threads": threads, **given.options}
         packs = options["objective"] == "next-token"  # without FlashAttention, transformers packs only decoders
         with tempfile.TemporaryDirectory() as workspace:
-            tokens, ours = prepare(options, given.steps or STEPS[case], Path(workspace)), None
+            tokens, ours = write_work(options, given.steps or STEPS[case], Path(workspace)), None
             for contender in ["fourfold", *(feed for feed in given.feeds if packs or "flattened" not in feed)]:
                 command = [sys.executable, "-m", "benchmarks.training", workspace, "--contender", contender]
                 done = subprocess.run(command + ["--cpu-time"] * given.cpu_time, capture_output=True, text=True)
@@ -188,8 +195,8 @@ def main():
                     raise SystemExit(done.stderr)
                 seconds, memory, others = json.loads(done.stdout.splitlines()[-1])
                 ours, name = ours or seconds, contender if contender == "fourfold" else f"Trainer, {contender}"
-                figures = f"{tokens / seconds:,.0f} | {memory:,.0f} | {seconds / ours:.2f}x | {others:.2f}"
-                print(f"| {case} | {name} | {figures} |", flush=True)
+                figures = f"{tokens / seconds:,.0f}", f"{memory:,.0f}", f"{seconds / ours:.2f}x", f"{others:.2f}"
+                print(table_row(case, name, *figures), flush=True)
 
 
 if __name__ == "__main__":

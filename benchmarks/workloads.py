@@ -6,6 +6,7 @@ from time import perf_counter
 
 from benchmarks.engines.base import Engine, Rows, Search
 from benchmarks.inputs import QUERY, REVIEW, SENTENCE, Inputs
+from benchmarks.timing import timed
 
 DECODE_STEPS = 128
 SHORT_PROMPT = 8
@@ -23,37 +24,29 @@ class Workload:
     batch_sizes: tuple[int, ...] = ()  # to try, for engines that leave batching to their caller
 
 
-def _seconds(call: Callable[[], object]) -> float:
-    start = perf_counter()
-    call()
-    return perf_counter() - start
-
-
 def bert_rows(inputs: Inputs) -> Rows:
     return [[BERT_START, *inputs.token_ids[at : at + 126], BERT_END] for at in range(0, 8 * 126, 126)]
 
 
 def _embed(engine: Engine, inputs: Inputs) -> Run:
-    return {"embed": _seconds(lambda: engine.embed(inputs.sentences)) / len(inputs.sentences)}
+    return {"embed": timed(engine.embed, inputs.sentences)[0] / len(inputs.sentences)}
 
 
 def _query(engine: Engine, inputs: Inputs) -> Run:
-    return {"query": _seconds(lambda: engine.embed([QUERY]))}
+    return {"query": timed(engine.embed, [QUERY])[0]}
 
 
 def _bert(engine: Engine, inputs: Inputs) -> Run:
     rows = bert_rows(inputs)
-    return {"bert": _seconds(lambda: engine.embed_ids(rows)) / sum(map(len, rows))}
+    return {"bert": timed(engine.embed_ids, rows)[0] / sum(map(len, rows))}
 
 
 def _classify(engine: Engine, inputs: Inputs) -> Run:
-    return {"classify": _seconds(lambda: engine.classify(REVIEW))}
+    return {"classify": timed(engine.classify, REVIEW)[0]}
 
 
 def _generation_seconds(engine: Engine, prompts: Rows, count: int) -> float:
-    start = perf_counter()
-    outputs = engine.generate(prompts, count)
-    seconds = perf_counter() - start
+    seconds, outputs = timed(engine.generate, prompts, count)
     if [len(output) for output in outputs] != [count] * len(prompts):
         raise RuntimeError(f"Asked for {count} tokens for each prompt but got {[len(row) for row in outputs]}.")
     return seconds
@@ -94,9 +87,7 @@ def _translate(case: str, beams: int = 1, bulk: bool = False) -> Workload:
         return inputs.sentences[:64] if bulk else [SENTENCE]
 
     def run(engine: Engine, inputs: Inputs) -> Run:
-        start = perf_counter()
-        outputs = engine.translate(texts(inputs), Search(beams))
-        seconds = perf_counter() - start
+        seconds, outputs = timed(engine.translate, texts(inputs), Search(beams))
         # Engines differ in whether they return padding and the end token, so count the words and one end each.
         tokens = sum(token_id > T5_LAST_SPECIAL for output in outputs for token_id in output) + len(outputs)
         return {case: seconds / tokens}
@@ -112,7 +103,7 @@ def _summary_search(tokens: int) -> Search:
 
 
 def _summarize(engine: Engine, inputs: Inputs) -> Run:
-    return {"bart": _seconds(lambda: engine.summarize(inputs.article, _summary_search(80)))}
+    return {"bart": timed(engine.summarize, inputs.article, _summary_search(80))[0]}
 
 
 def _warm_decoder(engine: Engine, inputs: Inputs) -> Rows:

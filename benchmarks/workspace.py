@@ -18,6 +18,7 @@ CHECKPOINTS = {
     "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "t5": "google-t5/t5-small",
     "bart": "facebook/bart-large-cnn",
+    "gpt2": "openai-community/gpt2",
 }
 
 # Arguments to pip, in order. optimum-onnx needs transformers 4 and the other exporters need 5.

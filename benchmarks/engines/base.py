@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from benchmarks.inputs import TRANSLATION_PREFIX
+from benchmarks.inputs import TRANSLATION_PREFIX, load_tokenizer
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -93,15 +93,7 @@ class Engine:
 
     @cached_property
     def tokenizer(self) -> "Tokenizer":
-        from tokenizers import Tokenizer
-
-        # DistilBERT ships no tokenizer.json and shares BERT's vocabulary.
-        folder = Path(self.setup.checkpoint)
-        folder = folder.with_name("bert") if self.setup.model == "distilbert" else folder
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        return tokenizer
+        return load_tokenizer(self.setup.model, Path(self.setup.checkpoint).with_name)
 
     def mean_states(self, rows: Rows) -> np.ndarray:
         states = self.forward(rows)

@@ -1,6 +1,5 @@
 """Run whatever the work folder lacks, then print the table of everything in it."""
 
-import argparse
 import json
 import sys
 import time
@@ -9,6 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from benchmarks.command import new_parser, table_head, table_row
 from benchmarks.quality.cases import CASES, Case, Row
 from fourfold.backends.machine import cores
 from fourfold.storage import digest, folder
@@ -36,7 +36,7 @@ def table_lines(case: Case, rows: list[Row], predictions: dict[str, list[Any]]) 
     about = [case.title, case.model.partition("/")[2], f"{len(rows):,}"]
     for name, metric in case.metrics.items():
         scores = [f"{metric(rows, predictions[engine]):.2f}" if engine in predictions else "" for engine in ENGINES]
-        yield f"| {' | '.join([*about, name, *scores, *same])} |"
+        yield table_row(*about, name, *scores, *same)
         about, same = [""] * len(about), [""] * len(same)
 
 
@@ -47,7 +47,7 @@ def agreement(case: Case, theirs: list[Any] | None, ours: list[Any] | None) -> s
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder of data sets: see docs/quality.md")
     parser.add_argument("--work", type=Path, default=folder() / "quality", help="where predictions are kept")
     parser.add_argument("--tasks", nargs="+", choices=list(CASES), default=list(CASES))
@@ -59,10 +59,7 @@ def main() -> None:
         parser.error(f"{options.data} lacks {', '.join(missing)}.")
     options.work.mkdir(parents=True, exist_ok=True)
 
-    lines = [
-        "| Data | Model | Rows | Metric | transformers | float32 | int8 | Same in float32 | Same in int8 |",
-        "|---|---|--:|---|--:|--:|--:|--:|--:|",
-    ]
+    lines = [table_head(["Data", "Model", "Rows", "Metric"], [*ENGINES, "Same in float32", "Same in int8"])]
     for task in options.tasks:
         rows = CASES[task].rows(options.data)
         paths = {engine: saved(options.work, task, engine, rows) for engine in ENGINES}
