@@ -1,4 +1,5 @@
 import random
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -91,6 +92,19 @@ def test_a_decoders_score_is_the_chain_rule(tiny, family):
     (rest,) = score(engine, [TEXT[0][9:]], given=TEXT[0][:9])
     assert engine.checkpoint.tokenizer.decode(rest.token_ids) == TEXT[0][9:]
     assert rest.logprobs == whole.logprobs[-len(rest.logprobs) :]
+
+
+@pytest.mark.parametrize("adds_end", [False, True])
+def test_nothing_comes_between_a_text_and_what_is_given(tiny, tmp_path, adds_end):
+    """SentencePiece puts a space before a text, and some tokenizers an end token after it."""
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
+    pieces = ["<unk>", "<s>", "</s>", "<0x0A>", "▁", "a", "b", "▁a", "▁ab"]
+    vocabulary, merges = {piece: index for index, piece in enumerate(pieces)}, [("▁", "a"), ("▁a", "b")]
+    transformers.LlamaTokenizer(vocabulary, merges, add_bos_token=True, add_eos_token=adds_end).save_pretrained(folder)
+    engine = engine_of(folder)
+    for given, text, ids in [("a", " ab", [1, 7, 8]), ("a", "b", [1, 7, 6]), ("ab ", "a", [1, 8, 4, 5])]:
+        assert score(engine, [text], given=given) == score(engine, [ids[-1:]], given=ids[:-1])
+        assert score(engine, [text], given=ids[:-1])[0].token_ids == ids[-1:]
 
 
 def test_a_text_past_the_context_is_scored_whole_in_windows(tiny):

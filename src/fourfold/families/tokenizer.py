@@ -1,9 +1,11 @@
 """Text to token ids and back."""
 
 import json
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 
 import tokenizers
+from tokenizers import normalizers
 
 from fourfold.errors import InputError
 
@@ -31,9 +33,26 @@ class Tokenizer:
         except (TypeError, UnicodeError) as error:
             raise not_text() from error
 
+    def encode_start(self, text: str) -> list[int]:
+        """As the start of a longer text: without the end token that some tokenizers add."""
+        ids, added = self.encode(text), self.backend.encode("a").special_tokens_mask
+        return ids[: len(ids) - added[::-1].index(0)] if 0 in added else ids
+
+    def encode_rest(self, text: str) -> list[int]:
+        """As the rest of a longer text: without the space that SentencePiece puts at a text's start."""
+        lead, led, alone = self.encode_batch(["\n", f"\n{text}", text], special_tokens=False)
+        return led[len(lead) :] if led[: len(lead)] == lead else alone
+
     def encode_target(self, text: str) -> list[int]:
         """As an encoder-decoder's labels."""
         return self.encode(text)
+
+    def lowering(self) -> "Tokenizer":
+        """A copy that reads text in lower case, as sentence-transformers makes one. [SEP] and its like stay special."""
+        backend, own = copy(self.backend), self.backend.normalizer
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *([] if own is None else [own])])
+        backend.encode_special_tokens = self.backend.encode_special_tokens
+        return replace(self, backend=backend)
 
     def decode(self, ids: list[int]) -> str:
         """Without special tokens."""

@@ -108,16 +108,15 @@ def _continuation_windows(checkpoint: Checkpoint, text: Text, given: Text | None
 
 
 def encode_both(checkpoint: Checkpoint, text: Text, given: Text | None) -> tuple[Sequence[int], Sequence[int]]:
-    first = text if given is None else given
-    before = tokenizer_of(checkpoint).encode(first) if isinstance(first, str) else first
+    """A decoder's ids for `given` and for the text that goes straight on from it."""
     if given is None:
-        return [], before
+        return [], tokenizer_of(checkpoint).encode(text) if isinstance(text, str) else text
+    before = tokenizer_of(checkpoint).encode_start(given) if isinstance(given, str) else given
     if not isinstance(text, str):
         return before, text
     tokenizer = tokenizer_of(checkpoint)
     if isinstance(given, str):
-        # Encoded alone, the text could gain a space at its start. Together, a token could straddle the two.
-        both = tokenizer.encode(given + text)
-        if len(both) > len(before) and both[: len(before)] == before:
+        both = tokenizer.encode_start(given + text)
+        if len(both) > len(before) and both[: len(before)] == before:  # unless a token straddles the two
             return before, both[len(before) :]
-    return before, tokenizer.encode(text, special_tokens=False)
+    return before, tokenizer.encode_rest(text)
