@@ -111,7 +111,7 @@ class Model:
         self.engine = engine
         self.settings = settings
         self.adapters = adapters
-        self._frames = Frames(engine.checkpoint)
+        self._frames = Frames(engine.checkpoint, engine.checkpoint.pipeline.lower_case)
 
     def __repr__(self) -> str:
         return f"<Model {self.checkpoint.source}: {self.architecture}, {self.precision} on {self.device}>"
@@ -305,8 +305,9 @@ class Model:
         """Continue a prompt, or with an encoder-decoder respond to it. The result holds the new tokens only.
 
         The options are max_tokens, min_tokens, temperature (0 is greedy), top_k, top_p, min_p, seed, stop, n, beams,
-        length_penalty, early_stopping, repetition_penalty, no_repeat_ngram_size, logprobs, json_schema and cache_salt.
-        Their defaults are the checkpoint's. With `n` above 1, each prompt gives a list.
+        length_penalty, early_stopping, repetition_penalty, frequency_penalty, presence_penalty, logit_bias,
+        no_repeat_ngram_size, logprobs, json_schema and cache_salt. Their defaults are the checkpoint's. With `n` above
+        1, each prompt gives a list.
         """
         items, single = arguments.strings_or_ids(prompts)
         return _shaped(single, generate, self.engine, items, adapter=self.adapters.choose(adapter), **options)
@@ -420,5 +421,7 @@ class Model:
         as `max_tokens`, the model writes its own; an encoder-decoder always does. The weights are worked out in float32
         on the CPU, whatever the model was loaded as. The result shows in a notebook, and `save` writes it as a page.
         """
-        chosen = self.adapters.choose(adapter)
-        return attention(self.engine, text, target, layers, self.threads, chosen, options)
+        chosen, mode = self.adapters.choose(adapter), self.engine.cache.caching.replay
+        return attention(
+            self.checkpoint, lambda: self.engine, mode, text, target, layers, self.threads, chosen, options
+        )

@@ -17,6 +17,7 @@ from fourfold.families.own import config_for
 from fourfold.model import KVCache, Transformer, ops
 from fourfold.spec import Visibility
 from fourfold.spec.latent import LatentAttention, PairedMemory
+from fourfold.tasks import loading
 from fourfold.tasks.attention import MOST_TOKENS, result
 
 
@@ -218,3 +219,12 @@ def test_the_command(tiny, tmp_path, capsys, full_disk):
 def test_no_layer_that_is_asked_for_is_passed_over(command, layers):
     status, _, err = command("attention", "model", "text", "--layers", layers)
     assert (status, "ranges that rise" in err) == (2, True)
+
+
+def test_the_command_opens_a_backend_only_to_generate(tiny, command, monkeypatch):
+    opened, open_backend = [], loading.open_backend
+    monkeypatch.setattr(loading, "open_backend", lambda *given: opened.append(given) or open_backend(*given))
+    assert command("attention", tiny("llama"), "Tea is", "--target= ready")[0] == 0
+    assert not opened
+    assert command("attention", tiny("llama"), "Tea is", "--max-tokens=2", "--backend=reference")[0] == 0
+    assert len(opened) == 1

@@ -60,13 +60,7 @@ def run_attention(given: dict[str, Any]) -> int:
 
     if "output" in given:
         saving.destination(given["output"], "overwrite" in given, [given.get("input")], saving.HTML)
-    text: str | tuple[str, str] = _text(given)
-    model = fourfold.load(given["model"], **chosen(options.LOAD, given))
-    if "pair" in given:
-        if model.architecture != "encoder":
-            raise InputError(f"--pair is for an encoder, and this is a {model.architecture} model. Use --target.")
-        text = str(text), given["pair"]
-    found = model.attention(text, given.get("target"), layers=given.get("layers"), **chosen(_GENERATION, given))
+    found = _attention(given)
     positions = _positions(found, given.get("token"))
     if "head" in given and given["head"] not in range(heads := min(layer.heads for layer in found.layers)):
         raise InputError(f"--head must be from 0 to {heads - 1}, not {given['head']}.")
@@ -80,6 +74,31 @@ def run_attention(given: dict[str, Any]) -> int:
             found.save(given["output"], "overwrite" in given)
             terminal.log.info("The page is %s.", given["output"])
     return 0
+
+
+def _attention(given: dict[str, Any]) -> Attention:
+    """As `Model.attention`, but the model is loaded only if it has to write."""
+    from fourfold.tasks.adapters import Adapters
+    from fourfold.tasks.attention import attention
+    from fourfold.tasks.loading import choose_threads, open_adapted
+
+    text: str | tuple[str, str] = _text(given)
+    checkpoint, adapter = open_adapted("The source", given["model"], given.get("adapter"))
+    if "pair" in given:
+        if (architecture := checkpoint.spec.architecture) != "encoder":
+            raise InputError(f"--pair is for an encoder, and this is a {architecture} model. Use --target.")
+        text = str(text), given["pair"]
+    return attention(
+        checkpoint,
+        lambda: fourfold.load(given["model"], **chosen(options.LOAD, given)).engine,
+        given.get("replay", "exact"),
+        text,
+        given.get("target"),
+        given.get("layers"),
+        choose_threads(given.get("threads")),
+        Adapters(checkpoint, adapter).choose(None),
+        chosen(_GENERATION, given),
+    )
 
 
 def _text(given: dict[str, Any]) -> str:

@@ -74,7 +74,7 @@ def choose_settings(
     integer = asked_precision in ("int8", "int4")
     if backend == "reference" and integer:
         raise InputError(f"The reference backend runs float32 and bfloat16. For {precision}, use the native one.")
-    count = cores() if threads is None else arguments.count("threads", threads, MOST_THREADS)
+    count = choose_threads(threads)
     chosen = choose_device("cpu" if device is None and integer and backend == "native" else device)
     if backend == "triton" and chosen == "cpu":
         raise InputError("The triton backend needs a GPU. On the CPU, use the native one.")
@@ -83,6 +83,10 @@ def choose_settings(
     if backend == "native" and integer and chosen != "cpu":
         raise InputError(f"On a GPU, {precision} needs backend='triton'. Or use device='cpu'.")
     return Asked(backend, chosen, count, asked_precision, asked_kv, arguments.flag("shard", shard))
+
+
+def choose_threads(threads: object) -> int:
+    return cores() if threads is None else arguments.count("threads", threads, MOST_THREADS)
 
 
 def choose_caching(replay: object, prefixes: object, memory: object, prefix_memory: object, disk: object) -> Caching:

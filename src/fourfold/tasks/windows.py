@@ -44,12 +44,13 @@ class Frame:
 class Frames:
     """A checkpoint's frames, found by watching its tokenizer frame a sample. A query is then tokenized only once."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
+    def __init__(self, checkpoint: Checkpoint, lower_case: bool = False) -> None:
+        self._checkpoint, self._lower_case = checkpoint, lower_case
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return tokenizer_of(self._checkpoint)
+        tokenizer = tokenizer_of(self._checkpoint)
+        return tokenizer.lowering() if self._lower_case else tokenizer
 
     @cached_property
     def single(self) -> Frame:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,7 +30,9 @@ _CHARACTER_TOKENS = 4  # the most that one character is spread over
 
 
 def attention(
-    engine: Engine,
+    checkpoint: Checkpoint,
+    engine: Callable[[], Engine],
+    mode: replay.Mode,
     text: Any,
     target: Any,
     layers: Iterable[int] | None,
@@ -38,7 +40,8 @@ def attention(
     adapter: Adapter | None,
     options: dict[str, Any],
 ) -> Attention:
-    checkpoint, spec = engine.checkpoint, engine.spec
+    """The engine is asked for only if a target must be generated, since opening one packs the weights."""
+    spec = checkpoint.spec
     has_source, chosen = spec.architecture == "encoder-decoder", _numbers(spec, layers)
     options = {name: value for name, value in options.items() if value is not None}
     if spec.decoder is None and (target is not None or options):
@@ -50,7 +53,7 @@ def attention(
         raise InputError(f"{next(iter(options))} is for generating a target, and one is given. Leave one of them out.")
     prompt, segments, written = _encoded(checkpoint, text, target)
     if target is None and (options or (has_source and not obstacle(checkpoint, "generate"))):
-        written = _generated(engine, prompt, adapter, options)
+        written = _generated(engine(), prompt, adapter, options)
     read = prompt if has_source else prompt + written
     _refuse_long(max(len(read), len(written)), spec.context, "With what is written there are")
     span, decoded = Span(read, range(len(read)), segments=segments), None
@@ -63,11 +66,11 @@ def attention(
     return Attention(
         model=checkpoint.source,
         architecture=spec.architecture,
-        layers=tuple(_with_replay(layer, spec, engine.cache.caching.replay, len(prompt)) for layer in found),
+        layers=tuple(_with_replay(layer, spec, mode, len(prompt)) for layer in found),
         sequence=_spelt(checkpoint, read),
         target=_spelt(checkpoint, decoded) if decoded else None,
         written=_spelt(checkpoint, written),
-        replay=engine.cache.caching.replay,
+        replay=mode,
         threads=threads,
     )
 
@@ -141,7 +144,7 @@ def _refuse_long(count: int, context: int, opening: str) -> None:
 
 
 def _generated(engine: Engine, prompt: list[int], adapter: Adapter | None, options: dict[str, Any]) -> list[int]:
-    if options.get("n", 1) != 1:
+    if arguments.count("n", options.get("n", 1)) != 1:
         raise InputError("attention follows one generation. Leave n out.")
     if "max_tokens" in options:
         before = 0 if engine.spec.architecture == "encoder-decoder" else len(prompt)
