@@ -2,6 +2,7 @@
 
 import json
 import os
+import string
 
 import pytest
 import torch
@@ -160,9 +161,33 @@ def test_a_vocabulary_that_is_cut_short(tiny, tmp_path, caplog):
     (folder / "tokenizer.json").unlink()
     (folder / "vocab.txt").write_text("\n".join(tokens[:200]))
     open_checkpoint(folder)
-    assert "vocab.txt has 200 tokens and its model 331" in caplog.text
+    assert "vocab.txt has 200 lines, where the model calls for 331" in caplog.text
     (folder / "vocab.txt").write_text("\n".join(tokens[2:]))
     assert_refused(folder, r"lacks \[UNK\]")
+
+
+def test_a_cut_vocabulary_is_told_from_a_padded_table(tiny, tmp_path):
+    folder = copied(tiny("bert", vocab_size=5000), tmp_path)
+    (folder / "tokenizer.json").unlink()
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"word{index}" for index in range(4995))]
+    for count, ending in ((4990, ""), (3100, "\n")):
+        (folder / "vocab.txt").write_text("\n".join(tokens[:count]) + ending)
+        assert open_checkpoint(folder).tokenizer.encode("word7", False) == [12]
+    for count, ending in ((3900, ""), (2500, "\n")):
+        (folder / "vocab.txt").write_text("\n".join(tokens[:count]) + ending)
+        assert_refused(folder, f"vocab.txt has {count:,} lines.*cut short")
+
+
+def test_merges_that_are_cut_short(tiny, tmp_path):
+    folder = copied(tiny("roberta", vocab_size=3000), tmp_path)
+    (folder / "tokenizer.json").unlink()
+    merges = [(first, second) for first in string.ascii_letters for second in string.ascii_letters]
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", *string.ascii_letters, *map("".join, merges)]
+    (folder / "vocab.json").write_text(json.dumps({token: index for index, token in enumerate(tokens)}))
+    (folder / "merges.txt").write_text("\n".join(map(" ".join, merges)))
+    assert open_checkpoint(folder).tokenizer.encode("ZZ", False) == [len(tokens) - 1]
+    (folder / "merges.txt").write_text("\n".join(map(" ".join, merges[:1200])))
+    assert_refused(folder, "merges.txt has 1,200 lines.*cut short")
 
 
 @pytest.mark.parametrize(

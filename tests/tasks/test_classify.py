@@ -140,3 +140,10 @@ def test_rerank_with_two_classes_gives_the_seconds_probability(tiny, load, oracl
     assert found.score == pytest.approx(float(expected), abs=1e-5)
     with pytest.raises(fourfold.TaskError, match="cross-encoder"):
         load(tiny("bert", "classes", id2label={0: "NEGATIVE", 1: "POSITIVE"})).rerank("tea", TEXT)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_decoder_looks_past_an_end_token_that_is_also_its_padding(tiny, load, family):
+    folder = tiny(family, "classes", pad_token_id=2)
+    (expected,) = pipeline("text-classification", str(folder), top_k=None, device="cpu")(["The cat</s>"])
+    assert_same(load(folder).classify("The cat</s>"), {entry["label"]: entry["score"] for entry in expected})

@@ -97,6 +97,16 @@ def test_p5_default_named_and_literal_prompts(sentence_model, family, pooling, i
         ours.embed(texts, "qeury")
 
 
+def test_lower_case_spares_special_tokens_and_has_no_final_sigma(sentence_model):
+    theirs, ours = sentence_model(family="roberta", lower_case=True)
+    assert_allclose(ours.embed("ΟΔΟΣ </s> <MASK>"), theirs.encode("ΟΔΟΣ </s> <MASK>"), atol=1e-5)
+
+
+def test_a_sentence_model_of_bart_pools_its_decoder(sentence_model):
+    theirs, ours = sentence_model(family="bart")
+    assert_allclose(ours.embed(TEXT[0][:30]), theirs.encode(TEXT[0][:30]), atol=1e-5)
+
+
 def test_p5_an_unknown_module_is_named(sentence_model):
     with pytest.raises(fourfold.CheckpointError, match="WeightedLayerPooling"):
         sentence_model(after=[modules.WeightedLayerPooling(48, 2, 1)])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
     from fourfold.families.weights import Join, Shapes
 
 _MOST_READ = 2**34  # weights of more bytes than this are not read through just to name them
+_MOST_PADDING = 1024  # rows that round an embedding table up
+_LEAST_SHARE = 0.6  # of its table's rows, that a whole vocabulary fills
+_BYTES = 256  # the tokens that no merge makes
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Checkpoint:
     weight_digests: dict[Path, str] = field(default_factory=dict, repr=False)
     in_place: bool = False  # whether its weights are used where they lie, in the formats that they are stored in
     image_token: int | None = None  # stands for an image, in a model whose vision is left out
+    padding: int | None = None  # a decoder's, which its classes head looks past
     content: str = ""  # follows all of its files and nothing else, so that a later release can tell it is the same
 
     @cached_property
@@ -59,6 +64,13 @@ class Checkpoint:
         layout = family_of(self.family).layout
         assert layout
         return MappedWeights(list(self.weight_digests), partial(layout, self.spec))
+
+    def unpadded(self, tokens: list[int]) -> list[int]:
+        """What is classified. A decoder's head reads the last token that is not padding, and an end token often is."""
+        stop = len(tokens)
+        while stop > 1 and tokens[stop - 1] == self.padding:
+            stop -= 1
+        return tokens[:stop]
 
     def weights(self, shapes: Shapes, join: Join | None = None) -> dict[str, Tensor]:
         """Every weight by its name in our model. One that is missing, misshapen or left over is an error."""
@@ -108,7 +120,8 @@ def open_checkpoint(source: str | Path) -> Checkpoint:
     settings = _settings(folder, modules)
 
     def describe(file: BinaryIO) -> None:
-        storage.log.info("Reading the config and tokenizer of %s. Later runs reuse the result.", source)
+        if "transformers" not in sys.modules:  # importing it is what takes the time
+            storage.log.info("Reading the config and tokenizer of %s. Later runs reuse the result.", source)
         from fourfold.families.description import describe
 
         file.write(json.dumps(describe(folder, modules)).encode())
@@ -141,6 +154,7 @@ def open_checkpoint(source: str | Path) -> Checkpoint:
         weight_digests=weights,
         in_place=found["in_place"],
         image_token=found["image_token"],
+        padding=found["padding"],
         content=storage.digest(sorted(_named(folder, settings | weights | tokenizer_files))),
     )
 
@@ -179,10 +193,30 @@ def _open_tokenizer(folder: Path, content: dict[Path, str], vocabulary: int) -> 
         file.write(convert(list(content)))
 
     tokenizer = parse_tokenizer(storage.cached("tokenizers", _key(folder, content), convert).read_bytes())
-    # A list of lines cannot show that it was cut short. Nor can the model be sure: its table may have spare rows.
-    if sources[0].name == "vocab.txt" and (size := tokenizer.backend.get_vocab_size(False)) < 0.9 * vocabulary:
-        storage.log.warning("%s has %d tokens and its model %d. It may be cut short.", sources[0], size, vocabulary)
+    names = {path.name: path for path in sources}
+    if "tokenizer.json" not in names:
+        if "vocab.txt" in names:
+            _check_whole(names["vocab.txt"], vocabulary, "the model")
+        elif "merges.txt" in names:
+            _check_whole(names["merges.txt"], tokenizer.backend.get_vocab_size(False) - _BYTES, "vocab.json")
     return tokenizer
+
+
+def _check_whole(path: Path, expected: int, other: str) -> None:
+    """A list of lines does not state its length, and what is left of a cut one still tokenises, wrongly.
+
+    Being short is not proof: tables are padded, and IndoBERT's has 50,000 rows for 30,521 tokens.
+    """
+    text = path.read_bytes()
+    count, ends_line = len(text.splitlines()), text.endswith((b"\n", b"\r"))
+    finding = f"{path} has {count:,} lines, where {other} calls for {expected:,}."
+    if expected - count > _MOST_PADDING and (not ends_line or count < _LEAST_SHARE * expected):
+        raise CheckpointError(
+            f"{finding} It is cut short, or another model's. Download it again. If it is right as it is, save the "
+            "tokenizer with transformers, which adds a tokenizer.json."
+        )
+    if count < 0.9 * expected:
+        storage.log.warning("%s It may be cut short.", finding)
 
 
 def _named(folder: Path, content: dict[Path, str]) -> list[tuple[str, str]]:

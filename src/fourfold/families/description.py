@@ -46,7 +46,7 @@ def describe(folder: Path, modules: list[sentence.Module], weights: bool = True)
         if family.names:
             spec = narrow(spec, raw.get("architectures") or [], stored, embeds=len(modules) > 1)
         if "embedding" not in spec.heads:
-            spec = replace(spec, heads=spec.heads | {"embedding": _embedding_head(spec, modules)})
+            spec = replace(spec, heads=spec.heads | {"embedding": _embedding_head(spec, modules, raw["model_type"])})
         validate(spec)
         table = [stored.tensors[name].dtype for name in stored.find("tokens")] if stored else []
         dtype = str(raw.get("dtype") or raw.get("torch_dtype") or table)
@@ -59,6 +59,7 @@ def describe(folder: Path, modules: list[sentence.Module], weights: bool = True)
             "generation": _generation(model_folder, raw, config, spec),
             "task_settings": _task_settings(raw),
             "labels": _labels(raw, spec),
+            "padding": getattr(config, "pad_token_id", None) if spec.architecture == "decoder" else None,
             "problem_type": raw.get("problem_type"),
             "score_activation": sentence.score_activation(folder, raw),
             "pipeline": asdict(sentence.pipeline(folder, modules)),
@@ -123,9 +124,11 @@ def with_defaults(raw: dict[str, Any]) -> Config:
     return config
 
 
-def _embedding_head(spec: ModelSpec, modules: list[sentence.Module]) -> Head:
+def _embedding_head(spec: ModelSpec, modules: list[sentence.Module], family: str) -> Head:
     layers = tuple(map(sentence.dense, sentence.dense_folders(modules)))
     on_encoder = spec.architecture in ("encoder", "encoder-decoder")
+    if family == "bart" and len(modules) > 1 and spec.decoder:  # sentence-transformers runs all of this one
+        on_encoder = False
     return Head("encoder" if on_encoder else "decoder", layers, sentence.pooling(modules))
 
 

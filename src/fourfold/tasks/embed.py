@@ -20,12 +20,10 @@ _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]*")
 def embed(reader: Reader, texts: list[Text], prompt: str | None = None) -> Array:
     pipeline = reader.checkpoint.pipeline
     words = [text for text in texts if isinstance(text, str)]
-    if prompt and len(words) < len(texts):
+    if prompt is not None and string(prompt, "The prompt") and len(words) < len(texts):
         raise InputError("A prompt cannot be put before token ids. Give text, or include the prompt in the ids.")
     prompt = _choose_prompt(reader, prompt) if words else ""
-    if prompt or pipeline.lower_case:
-        prompt = prompt.lower() if pipeline.lower_case else prompt
-        words = [prompt + (text.lower() if pipeline.lower_case else text) for text in words]
+    words = [prompt + text for text in words]
     prompt_ids = next(reader.encode([prompt])) if prompt else []
     skip = _unpooled(reader, prompt_ids) if prompt and not pipeline.include_prompt else 0
     encoded = reader.encode(words)
@@ -60,7 +58,7 @@ def _choose_prompt(reader: Reader, prompt: str | None) -> str:
     pipeline = reader.checkpoint.pipeline
     if prompt is None:
         return pipeline.default_prompt or ""
-    if string(prompt, "The prompt") in pipeline.prompts:
+    if prompt in pipeline.prompts:
         return pipeline.prompts[prompt]
     if _NAME.fullmatch(prompt):  # as a literal prompt, it would run into the text's first word
         raise InputError(

@@ -54,6 +54,8 @@ class Reader:
         """An input whose tokens, past the first `skip`, are pooled. Only those that the pooling uses are read."""
         if not tokens:
             raise InputError("The text has no tokens, and this model adds none of its own. Leave empty texts out.")
+        if self.program == "classes":
+            tokens = self.checkpoint.unpadded(tokens)
         read = range(min(skip, len(tokens) - 1), len(tokens))
         if self.head.pooling == ("first",):
             read = read[:1]

@@ -37,7 +37,7 @@ def classes(table: Table, preparer: Preparer, labels: Labels | None) -> Dataset:
             if not first and not second and not frame.size:
                 raise InputError("The text has no tokens. Remove the row.")
         for window in preparer.windows(len(first), room):
-            tokens = frame.wrap(first[window], second)
+            tokens = preparer.checkpoint.unpadded(frame.wrap(first[window], second))
             if preparer.has_source:  # it reads the text twice: as its source, and one step late in its decoder
                 examples.append(
                     Example(ids([start_token(preparer.checkpoint), *tokens[:-1]]), target, None, ids(tokens))
