@@ -8,8 +8,8 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import BinaryIO
@@ -21,11 +21,18 @@ from fourfold.errors import Error
 LIMIT_BYTES = 40 * 2**30
 _SLOW_BYTES = 2**30  # reading more than this is worth a notice
 _SETTLED_SECONDS = 0.05  # longer than the kernel's clock tick: a later write cannot keep the timestamp
+_LOCKED_SECONDS = 60  # far longer than a writer takes from making a file to locking it
 
 _STARTED, _PROCESS = time.time(), os.urandom(8).hex()
 _digested: set[Path] = set()
 
 log = logging.getLogger("fourfold")
+
+
+def announce(message: str, *args: object) -> None:
+    """Explain a long pause. A program that has not set up logging shows only warnings, so there this is one."""
+    level = logging.INFO if log.hasHandlers() else logging.WARNING
+    log.log(level, message, *args, stacklevel=2, extra={"pause": True})
 
 
 def digest(*parts: object) -> str:
@@ -64,7 +71,7 @@ def file_digest(path: Path) -> str:
             return known.decode()
     settled = time.time() - stat.st_ctime > _SETTLED_SECONDS
     if stat.st_size > _SLOW_BYTES:
-        log.info("Reading %s through once, to know it by its content.", path)
+        announce("Reading %s through once, to know it by its content.", path)
     found = _read_digest(path)
     if settled:
         with suppress(OSError):
@@ -117,7 +124,6 @@ def _create(kind: str, key: str, write: Callable[[BinaryIO], object]) -> Path:
     parent = folder()
     try:
         parent = _writable(kind)
-        _remove_abandoned(parent)
         try:
             path = _write_entry(parent, key, write)
         except FileNotFoundError:  # the folder was deleted meanwhile
@@ -130,28 +136,37 @@ def _create(kind: str, key: str, write: Callable[[BinaryIO], object]) -> Path:
 
 
 def _write_entry(parent: Path, key: str, write: Callable[[BinaryIO], object]) -> Path:
-    partial = parent / f"{os.urandom(8).hex()}.partial"
+    with drafting(parent, "{}.partial") as (partial, file):
+        write(file)
+        file.flush()
+        entry = parent / (key + _upgrade_mark(list(_digested)))
+        entry.mkdir(exist_ok=True)
+        return partial.replace(entry / _read_digest(partial))
+
+
+@contextmanager
+def drafting(parent: Path, pattern: str) -> Iterator[tuple[Path, BinaryIO]]:
+    """A new file to fill and rename, or else it is removed: now, or by the next writer if this process is killed."""
+    _remove_abandoned(parent.glob(pattern.format("*")))
+    draft = parent / pattern.format(os.urandom(8).hex())
     try:
-        with partial.open("wb") as file:
+        with draft.open("xb") as file:
             with suppress(OSError):  # some network file systems have no locks
                 fcntl.flock(file, fcntl.LOCK_EX)
-            write(file)
-            file.flush()
-            entry = parent / (key + _upgrade_mark(list(_digested)))
-            entry.mkdir(exist_ok=True)
-            return partial.replace(entry / _read_digest(partial))
+            yield draft, file
     finally:
-        partial.unlink(missing_ok=True)
-
-
-def _remove_abandoned(parent: Path) -> None:
-    """What killed processes were writing. A living writer holds its file's lock from before the first byte."""
-    for partial in parent.glob("*.partial"):
         with suppress(OSError):
-            if partial.stat().st_size:
-                with partial.open("r+b") as file:
+            draft.unlink()
+
+
+def _remove_abandoned(drafts: Iterable[Path]) -> None:
+    """A living writer holds its file's lock from before the first byte."""
+    for draft in drafts:
+        with suppress(OSError):
+            if (stat := draft.stat()).st_size or time.time() - stat.st_mtime > _LOCKED_SECONDS:
+                with draft.open("r+b") as file:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    partial.unlink()
+                    draft.unlink()
 
 
 def _evict(parent: Path, keep: Path) -> None:

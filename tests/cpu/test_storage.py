@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 import threading
 import time
 
@@ -118,3 +120,9 @@ def test_a_process_that_outlives_an_upgrade_shares_no_entries(monkeypatch):
         assert storage.code_digest.__wrapped__("spec") != current
         entry(content=b"made by old code")
     assert entry(content=b"made by new code").read_bytes() == b"made by new code"
+
+
+@pytest.mark.parametrize(("setup", "shown"), [("pass", "Packing it.\n"), ("logging.basicConfig()", "")])
+def test_a_pause_is_explained_unless_the_program_has_chosen_what_to_log(setup, shown):
+    script = f"import logging; from fourfold import storage; {setup}; storage.announce('Packing %s.', 'it')"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr == shown

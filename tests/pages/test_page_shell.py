@@ -1,8 +1,12 @@
 """What every page shares, in a real browser."""
 
+import subprocess
+import sys
+
 import pytest
 
 import fourfold
+from fourfold import storage
 from fourfold.pages import saving, shell, tables
 
 HOSTILE = "</script><script>alert(1)</script><!-- <script> \"'&amp; \u2028 </title><img src=x onerror=alert(2)>"
@@ -40,3 +44,15 @@ def test_only_our_own_pages_are_replaced(tmp_path):
 def test_wide_characters_keep_their_columns():
     lines = tables.Table("Token", ["share"], [["你好", "1%"], ["abcd", "2%"]]).text().splitlines()
     assert lines[1].replace("你好", "abcd") == lines[2].replace("2", "1")
+
+
+def test_a_killed_writers_draft_goes_with_the_next_page(tmp_path):
+    killed = "import os; from fourfold.pages import saving; os.fsync = lambda _: os.kill(os.getpid(), 9); "
+    subprocess.run([sys.executable, "-c", killed + "saving.write('old.html', 'text')"], cwd=tmp_path, check=False)
+    (abandoned,) = tmp_path.iterdir()
+    with storage.drafting(tmp_path, ".{}.fourfold-draft") as (living, file):
+        file.write(b"text")
+        file.flush()
+        abandoned.write_text("text")
+        page = saving.write(tmp_path / "page.html", "text")
+        assert set(tmp_path.iterdir()) == {living, page}

@@ -107,7 +107,7 @@ def _fetch(name: str, snapshot: Path | None, choose: Choice, vet: Callable[[str]
         return _fetch(name, _snapshot(name), choose, None)
     import huggingface_hub
 
-    storage.log.info("Downloading %s: %s.", name, ", ".join(lacking))
+    storage.announce("Downloading %s: %s.", name, ", ".join(lacking))
     revision = snapshot.name if snapshot else None
     try:
         folder = huggingface_hub.snapshot_download(name, revision=revision, cache_dir=_cache(), allow_patterns=wanted)

@@ -10,8 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from fourfold.errors import Error, InputError
+from fourfold.errors import Error, InputError, shown
 from fourfold.pages import shell
+from fourfold.storage import drafting
 
 File = str | os.PathLike[str]
 
@@ -60,7 +61,7 @@ def destination(
 ) -> Path:
     """Where `path` leads, if it may be written. Ask before slow work."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
-        raise InputError(f"The output must be a file's name, such as page.html, not {path!r}.")
+        raise InputError(f"The output must be a file's name, such as page.html, not {shown(path)}.")
     try:
         found = Path(os.path.realpath(os.path.expanduser(path)))
         if not found.parent.is_dir() or not os.access(found.parent, os.W_OK):
@@ -83,18 +84,14 @@ def destination(
 
 def write(path: File, text: str, overwrite: bool = False) -> Path:
     found = destination(path, overwrite)
-    draft = found.with_name(f".{os.urandom(8).hex()}.fourfold-draft")
     try:
-        with draft.open("xb") as file:
+        with drafting(found.parent, ".{}.fourfold-draft") as (draft, file):
             with suppress(OSError):  # a page holds the user's text, so one that was made private stays so
                 shutil.copymode(found, draft)
             file.write(text.encode(errors="replace"))  # a file's name may hold a lone surrogate
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(found)
+            draft.replace(found)
     except OSError as error:
         raise Error(f"Cannot write {path}: {error.strerror}. Free some space, or choose another folder.") from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()
     return found

@@ -195,7 +195,8 @@ def _without_notices(*packages: ModuleType) -> Iterator[None]:
     folders = tuple(folder for package in packages for folder in package.__path__)
 
     def passes(record: logging.LogRecord) -> bool:
-        return record.levelno > logging.INFO or not record.pathname.startswith(folders)
+        is_notice = record.levelno <= logging.INFO or hasattr(record, "pause")
+        return not (is_notice and record.pathname.startswith(folders))
 
     log.addFilter(passes)
     try:

@@ -1,7 +1,6 @@
 """Writes a bundle: captures the model's plans, calibrates, and packs each weight in the form its step needs."""
 
 import json
-import logging
 from collections.abc import Iterable
 from concurrent.futures import Executor
 from typing import Any, BinaryIO
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fourfold import storage
 from fourfold.backends import plan
 from fourfold.backends.calibration import Inputs, calibrate
 from fourfold.backends.capture import capture
@@ -27,8 +27,6 @@ from fourfold.model import Transformer
 from fourfold.model.disentangled import table_rows
 from fourfold.spec import Precision
 
-log = logging.getLogger("fourfold")
-
 
 @torch.no_grad()
 def write_bundle(
@@ -40,7 +38,7 @@ def write_bundle(
     adapter: tuple[Adapter, Bundle] | None,
 ) -> None:
     """The bytes do not depend on the number of threads."""
-    log.info("Packing %s. Later runs reuse the result.", (adapter[0] if adapter else checkpoint).source)
+    storage.announce("Packing %s. Later runs reuse the result.", (adapter[0] if adapter else checkpoint).source)
     model, plans = Transformer.unallocated(checkpoint.spec), {}
     model.load_state_dict(checkpoint.weights(model.shapes(), join=Joined), assign=True)
     if adapter:

@@ -1,6 +1,5 @@
 """Turns kernel functions into machine code, once for each processor: object files are kept on disk."""
 
-import logging
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -16,8 +15,6 @@ from fourfold.backends.cpu.target import Target
 
 # Every generated function takes two addresses of 64-bit words, and any keyword is a compile-time option.
 Generator = Callable[..., None]
-
-log = logging.getLogger("fourfold")
 _lock = threading.Lock()
 _loaded: dict[tuple[Any, ...], Any] = {}
 
@@ -83,7 +80,7 @@ def _tuning() -> str:
 
 @cache
 def _announce() -> None:
-    log.info("Compiling kernels for this processor. Later runs reuse them.")
+    storage.announce("Compiling kernels for this processor. Later runs reuse them.")
 
 
 @cache

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fourfold import storage
 from fourfold.backends.base import Settings
 from fourfold.backends.capture import capture
 from fourfold.backends.cpu.reductions import CpuReductions
@@ -55,7 +56,7 @@ class CudaBackend:
             self._programs = {name: self._bind(model, name) for name in spec.programs}
             del model
         self.cache_bytes = int(self.device.free_bytes() * _CACHE_SHARE)
-        log.info("The first steps on a new model compile its GPU kernels, which are then kept on disk.")
+        storage.announce("The first steps on a new model compile its GPU kernels, which are then kept on disk.")
 
     @cached_property
     def reductions(self) -> CpuReductions | None:
