@@ -1,5 +1,21 @@
 """The errors that bad input raises. Each message gives the cause and the fix."""
 
+import reprlib
+
+
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        return repr(x) if x.bit_length() <= 128 else f"a number of {x.bit_length():,} bits"  # repr refuses the longest
+
+
+_BRIEF = _Brief()
+_BRIEF.maxlevel, _BRIEF.maxstring, _BRIEF.maxother = 3, 80, 80
+
+
+def shown(value: object) -> str:
+    """A caller's value for a message: short, however long or deeply nested it is."""
+    return _BRIEF.repr(value)
+
 
 class Error(Exception):
     """Something the caller can put right.

@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -158,3 +159,16 @@ def test_beside_a_gpu_int8_runs_on_the_cpu_unless_triton_is_chosen(tiny, monkeyp
     assert fourfold.load(tiny("bert"), precision="int8").device == "cpu"
     with pytest.raises(fourfold.Error, match="backend='triton'"):
         fourfold.load(tiny("bert"), precision="int8", device="cuda")
+
+
+def test_a_value_too_long_or_deep_to_print_is_refused_in_a_few_words(tiny, load):
+    model, deep = load(tiny("llama")), []
+    for _ in range(3000):
+        deep = [deep]
+    for value in (10**5000, [10**5000], {10**5000: 1}, deep):
+        calls = [partial(fourfold.load, tiny("llama"), **{name: value}) for name in ("device", "kv", "threads")]
+        calls += [partial(fourfold.load, tiny("llama"), cache_memory=value), partial(model.logits, [value])]
+        calls += [partial(model.generate, "Tea", **{name: value}) for name in ("max_tokens", "stop", "logit_bias")]
+        for call in calls:
+            with pytest.raises(fourfold.InputError, match=r"^.{,250}$"):
+                call()

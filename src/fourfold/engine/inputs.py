@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fourfold.engine.pages import Ints
-from fourfold.errors import Error, InputError
+from fourfold.errors import Error, InputError, shown
 from fourfold.spec import ModelSpec, Stack
 
 _PLAIN = {int}
@@ -50,7 +50,7 @@ def checked_ids(ids: Any, count: int, kind: str = "token") -> Ints:
     if not packed and set(map(type, ids)) != _PLAIN:
         for position, value in enumerate(ids):
             if not is_integer(value):
-                raise InputError(f"A {kind} id must be a whole number, but position {position} holds {value!r:.60}.")
+                raise InputError(f"A {kind} id must be a whole number, but position {position} holds {shown(value)}.")
     try:  # in a third of the time of min, max and a signed array
         unsigned = array("I", ids.tobytes() if packed else ids)
         if not ids or unsigned[np.frombuffer(unsigned, np.uint32).argmax()] < count:
@@ -59,8 +59,8 @@ def checked_ids(ids: Any, count: int, kind: str = "token") -> Ints:
         pass
     position, value = next((position, value) for position, value in enumerate(ids) if not 0 <= value < count)
     raise InputError(
-        f"The {kind} id {value} at position {position} is out of range: this model has ids 0 to {count - 1}. "
-        "Use the ids of its own tokenizer."
+        f"The {kind} id {shown(int(value))} at position {position} is out of range: "
+        f"this model has ids 0 to {count - 1}. Use the ids of its own tokenizer."
     )
 
 
@@ -89,7 +89,9 @@ def checked_read(read: Any, length: int) -> range:
     if read is None:
         return range(length)
     if type(read) is not range or read.step != 1 or not 0 <= read.start < read.stop <= length:
-        raise InputError(f"`read` must be a range of one or more consecutive positions below {length}, not {read!r}.")
+        raise InputError(
+            f"`read` must be a range of one or more consecutive positions below {length}, not {shown(read)}."
+        )
     return read
 
 

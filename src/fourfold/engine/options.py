@@ -2,13 +2,14 @@
 
 import math
 import re
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, Literal
 
 from fourfold.engine.inputs import is_integer, vocabulary
-from fourfold.errors import CheckpointError, InputError
+from fourfold.errors import CheckpointError, InputError, shown
 from fourfold.families import Checkpoint
 
 MAX_BEAMS = 256
@@ -61,8 +62,8 @@ class Options:
 Check = tuple[str, Callable[[Any], Any]]  # what a value must be, and its plain form or else None
 
 
-def _whole(low: int, high: float = math.inf) -> Check:
-    bounds = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
+def _whole(low: int, high: int = sys.maxsize) -> Check:
+    bounds = f"from {low} to {high}" if high < sys.maxsize else f"of at least {low}"
     return f"a whole number {bounds}", lambda value: int(value) if is_integer(value) and low <= value <= high else None
 
 
@@ -79,9 +80,13 @@ def _stop_strings(value: Any) -> tuple[str, ...] | None:
     return tuple(strings) if valid else None
 
 
+def _is_token_id(key: Any) -> bool:
+    return bool(re.fullmatch("[0-9]{1,9}", key)) if isinstance(key, str) else is_integer(key) and 0 <= key < 10**9
+
+
 def _biases(value: Any) -> dict[int, float] | None:
     """Ids may be written as text, since JSON has no other keys."""
-    if not isinstance(value, Mapping) or not all(re.fullmatch("[0-9]{1,9}", str(token)) for token in value):
+    if not isinstance(value, Mapping) or not all(map(_is_token_id, value)):
         return None
     _, plain = _number("", lambda bias: -100 <= bias <= 100)
     biases = {int(token): plain(bias) for token, bias in value.items()}
@@ -177,8 +182,8 @@ def resolve(checkpoint: Checkpoint, given: Mapping[str, Any], task: Mapping[str,
         neutral, changes = _UNSUPPORTED[name]
         if stated[name] != neutral and changes in (search, "any"):
             raise CheckpointError(
-                f"{checkpoint.source} sets {name}={stated[name]!r:.80}, which changes its output and is not supported. "
-                "To generate without it, remove it from generation_config.json or config.json."
+                f"{checkpoint.source} sets {name}={shown(stated[name])}, which changes its output and is not "
+                "supported. To generate without it, remove it from generation_config.json or config.json."
             )
     _read_token_ids(checkpoint, options, stated)
     return options
@@ -206,7 +211,7 @@ def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
             description, plain = _OPTIONS[name]
             asked[name] = plain(value)
             if asked[name] is None:
-                raise InputError(f"{name} must be {description}, not {value!r:.80}.")
+                raise InputError(f"{name} must be {description}, not {shown(value)}.")
     return asked
 
 
@@ -277,6 +282,6 @@ def _read_token_ids(checkpoint: Checkpoint, options: Options, stated: dict[str, 
 
 def _bad_setting(checkpoint: Checkpoint, name: str, value: Any, description: str) -> CheckpointError:
     return CheckpointError(
-        f"{checkpoint.source} has {name}={value!r:.80}, which must be {description}. "
+        f"{checkpoint.source} has {name}={shown(value)}, which must be {description}. "
         "Correct it in generation_config.json or config.json."
     )

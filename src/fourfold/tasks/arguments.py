@@ -1,14 +1,14 @@
 """What callers pass, checked and put in one form: a list of items, and whether they gave one item or many."""
 
 import re
-import reprlib
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from fourfold.engine.inputs import is_integer
-from fourfold.errors import InputError
+from fourfold.errors import InputError, shown
 
 T = TypeVar("T")
 
@@ -17,26 +17,26 @@ Text = str | list[int]  # words, or their token ids
 
 
 def describe(value: object) -> str:
-    return "None" if value is None else f"{type(value).__name__} {reprlib.repr(value)}"
+    return "None" if value is None else f"{type(value).__name__} {shown(value)}"
 
 
-def count(name: str, value: Any, most: int | None = None) -> int:
+def count(name: str, value: Any, most: int = sys.maxsize) -> int:
     if not is_integer(value) or value < 1:
-        raise InputError(f"{name} must be a whole number of at least 1, not {value!r}.")
-    if most is not None and value > most:
-        raise InputError(f"{name} can be at most {most:,}, not {value}.")
+        raise InputError(f"{name} must be a whole number of at least 1, not {shown(value)}.")
+    if value > most:
+        raise InputError(f"{name} can be at most {most:,}, not {shown(value)}.")
     return int(value)
 
 
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
-        raise InputError(f"{name} must be True or False, not {value!r}.")
+        raise InputError(f"{name} must be True or False, not {shown(value)}.")
     return bool(value)
 
 
 def choice(name: str, value: Any, allowed: Sequence[T]) -> T:
     if not isinstance(value, str) or value not in allowed:
-        raise InputError(f"{name} must be one of {', '.join(map(str, allowed))}, not {value!r}.")
+        raise InputError(f"{name} must be one of {', '.join(map(str, allowed))}, not {shown(value)}.")
     return allowed[allowed.index(value)]
 
 
@@ -111,7 +111,8 @@ def _each(value: object, items: list[Any] | None, check: Callable[[object], T]) 
 
 def size(name: str, value: object) -> int:
     """Bytes, given as a number or as text such as "500MB" or "2 GiB"."""
-    found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(value).lower())
+    text = str(value) if isinstance(value, str | np.number) else shown(value)
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.lower())
     if found:
         number, unit, binary = found.groups()
         if (total := int(float(number) * (1024 if binary else 1000) ** " kmgt".index(unit or " "))) > 0:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fourfold.engine import Input
-from fourfold.errors import InputError, TaskError
+from fourfold.errors import InputError, TaskError, shown
 from fourfold.families import Checkpoint
 from fourfold.tasks.arguments import Pair, string, strings
 from fourfold.tasks.findings import Label, Ranked
@@ -150,7 +150,7 @@ def _candidates(labels: object) -> list[str]:
     except InputError as error:
         raise InputError(error.reason) from None  # an index would be taken for a text's
     if single or not names or not all(name.strip() for name in names) or len(set(names)) < len(names):
-        raise InputError(f"labels must be a list of different names, such as ['sport', 'travel'], not {labels!r}.")
+        raise InputError(f"labels must be a list of different names, such as ['sport', 'travel'], not {shown(labels)}.")
     return names
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 
-from fourfold.errors import InputError
+from fourfold.errors import InputError, shown
 
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is Windows' subsystem for Linux
 
@@ -13,9 +13,9 @@ def choose_device(asked: object) -> str:
         # Asking PyTorch costs a second, which a machine with no NVIDIA driver need not pay.
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         return "cuda" if not hidden and any(map(os.path.exists, _DRIVER_FILES)) and _gpus() else "cpu"
-    name = str(asked)  # a torch.device too
-    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]*))?", name):
-        raise InputError(f"device must be cpu, cuda or cuda:N, not {asked!r}.")
+    name = str(asked) if isinstance(asked, str) or hasattr(asked, "type") else ""  # a torch.device too
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]{0,8}))?", name):
+        raise InputError(f"device must be cpu, cuda or cuda:N, not {shown(asked)}.")
     if name != "cpu" and int(name.partition(":")[2] or 0) >= (found := _gpus()):
         raise InputError(
             f"There is no device {name!r}: PyTorch sees {found} GPUs. Use device='cpu', or check the NVIDIA driver "

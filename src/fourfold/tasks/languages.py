@@ -1,6 +1,6 @@
 """Languages by their ISO 639-1 codes."""
 
-from fourfold.errors import InputError
+from fourfold.errors import InputError, shown
 
 # Each has its English name and, unless its alphabet is Latin, a few of its commonest letters.
 _TABLE = """
@@ -27,7 +27,7 @@ def code_of(language: object, role: str) -> str | None:
     if language is None:
         return None
     if not isinstance(language, str) or not language:
-        raise InputError(f"The {role} language must be a code such as 'en' or 'fr', not {language!r}.")
+        raise InputError(f"The {role} language must be a code such as 'en' or 'fr', not {shown(language)}.")
     return _CODES.get(language.lower(), language.lower())
 
 

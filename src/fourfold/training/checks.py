@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fourfold.engine.inputs import is_integer
-from fourfold.errors import InputError
+from fourfold.errors import InputError, shown
 from fourfold.tasks.arguments import describe
 
 Check = Callable[[str, Any], Any]
@@ -20,7 +20,7 @@ _MOST = 1e6
 def number(bounds: str, within: Callable[[Any], bool]) -> Check:
     def check(name: str, value: Any) -> float:
         if isinstance(value, bool) or not isinstance(value, Real) or not within(value):
-            raise InputError(f"{name} must be a number {bounds}, not {value!r}.")
+            raise InputError(f"{name} must be a number {bounds}, not {shown(value)}.")
         return float(value)
 
     return check
@@ -30,7 +30,7 @@ def whole(least: int, most: int, multiple: int = 1) -> Check:
     def check(name: str, value: Any) -> int:
         if not is_integer(value) or not least <= value <= most or value % multiple:
             kind = f"a multiple of {multiple}" if multiple > 1 else "a whole number"
-            raise InputError(f"{name} must be {kind} from {least:,} to {most:,}, not {value!r}.")
+            raise InputError(f"{name} must be {kind} from {least:,} to {most:,}, not {shown(value)}.")
         return int(value)
 
     return check
@@ -44,7 +44,7 @@ def encoding(name: str, value: Any) -> str:
     try:
         "a".encode(value)
     except (LookupError, TypeError, ValueError):
-        raise InputError(f"{value!r} is not a text encoding. Name one, such as utf-8 or cp1252.") from None
+        raise InputError(f"{shown(value)} is not a text encoding. Name one, such as utf-8 or cp1252.") from None
     return value
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, get_args
 
-from fourfold.errors import InputError
+from fourfold.errors import InputError, shown
 from fourfold.families import files
 from fourfold.spec import Architecture
 from fourfold.tasks import arguments
@@ -131,7 +131,7 @@ def _one_of(*allowed: str) -> Check:
 def _labels(name: str, value: Any) -> list[str]:
     names, single = arguments.strings(value, "Each label")
     if single or len(set(names)) < max(2, len(names)):
-        raise InputError(f"labels must be a list of two or more different names, not {value!r}.")
+        raise InputError(f"labels must be a list of two or more different names, not {shown(value)}.")
     return names
 
 
@@ -151,7 +151,7 @@ def _config(name: str, value: Any) -> dict[str, Any]:
 
 def _delimiter(name: str, value: Any) -> str:
     if not isinstance(value, str) or len(value) != 1 or value in '"\r\n':
-        raise InputError(f"delimiter must be one character such as ';', not {value!r}.")
+        raise InputError(f"delimiter must be one character such as ';', not {shown(value)}.")
     return value
 
 

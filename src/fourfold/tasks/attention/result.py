@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from fourfold.errors import InputError
+from fourfold.errors import InputError, shown
 from fourfold.pages.saving import Page
 from fourfold.pages.shell import framed
 from fourfold.spec import FULL, Architecture, Visibility
@@ -83,7 +83,9 @@ class Layer:
         """Each source's share of the softmax, [heads, queries, columns], for all the queries or some."""
         queries = range(self.queries) if queries is None else queries
         if type(queries) is not range or queries.step != 1 or not 0 <= queries.start < queries.stop <= self.queries:
-            raise InputError(f"queries must be a range of consecutive positions below {self.queries}, not {queries!r}.")
+            raise InputError(
+                f"queries must be a range of consecutive positions below {self.queries}, not {shown(queries)}."
+            )
         ends = np.cumsum([source.columns for source in self.sources])
         whole = np.zeros((self.heads, len(queries), ends[-1]), np.float32)
         for run, (weights, columns) in self.blocks(queries):
