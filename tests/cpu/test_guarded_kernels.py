@@ -146,7 +146,11 @@ def test_gemma(family, seed, tmp_path):
     else:
         sizes |= dict(vocab_size_per_layer_input=331, enable_moe_block=True, num_experts=(experts := size(1, 70)))
         sizes |= dict(top_k_experts=size(1, min(experts, 9)), moe_intermediate_size=size(1, 70))
-    check(RandomCheckpoint(spec_of(tmp_path, family, **tiny_gemma.CONFIGS[family] | sizes), dtype(chance)), chance)
+    spec = spec_of(tmp_path, family, **tiny_gemma.CONFIGS[family] | sizes)
+    for name, stack in spec.stacks.items():  # its scores have no scale, so random weights would magnify every rounding
+        layers = tuple(replace(layer, attention=replace(layer.attention, scale=0.25)) for layer in stack.layers)
+        spec = replace(spec, **{name: replace(stack, layers=layers)})
+    check(RandomCheckpoint(spec, dtype(chance)), chance)
 
 
 @each_seed
@@ -168,7 +172,8 @@ def test_disentangled_attention(seed):
     spec = random_spec("encoder", seed, True, [(dim, dim)])
     heads, layer = chance.randint(1, 5), spec.encoder.layers[1]
     attention = replace(layer.attention, heads=heads, sources=(s.Source(s.Keys(heads, dim, dim), s.FULL),))
-    positions = s.RelativePositions(chance.randint(4, 40), chance.randint(41, 200), s.Norm("layer", 1e-5))
+    reach = 2 * chance.randint(2, 20) + 1 - seed % 2  # an odd one goes on to new rows past the greatest distance
+    positions = s.RelativePositions(reach, chance.randint(42, 60), s.Norm("layer", 1e-5))
     stack = replace(spec.encoder, layers=(replace(layer, attention=attention),), relative_bias=None)
     check(RandomCheckpoint(replace(spec, encoder=replace(stack, relative_positions=positions))), chance)
 
@@ -182,16 +187,19 @@ def test_deepseek(precision, kv, seed, tmp_path):
     def blocks(most):
         return 32 * size(1, most)
 
-    sizes = dict(hidden_size=blocks(9), moe_intermediate_size=blocks(9), q_lora_rank=blocks(3), head_dim=blocks(3))
-    sizes |= dict(o_groups=groups, num_attention_heads=groups * size(1, 7), o_lora_rank=blocks(2), hc_mult=size(1, 5))
-    sizes |= dict(qk_rope_head_dim=2 * size(1, 16), sliding_window=size(1, 60), vocab_size=size(262, 400))
-    sizes |= dict(
-        index_n_heads=size(8, 20), index_head_dim=blocks(3), index_topk=size(1, 60), engram_head_dim=blocks(2)
-    )
-    sizes |= dict(candidate_topk_blocks=size(1, 20), candidate_block_size=size(1, 9), engram_n_heads=size(1, 3))
-    sizes |= dict(n_routed_experts=size(3, 9), num_experts_per_tok=size(1, 3), dspark_markov_rank=size(1, 40))
-    sizes |= dict(num_hidden_layers=4, compress_ratios=[0, *[size(2, 19)] * 2, 1], index_source_layer_ids=[1, 3])
-    sizes |= dict(num_nextn_predict_layers=1, dspark_target_layer_ids=[3], dspark_block_size=size(1, 6))
+    pooled, block = size(1, 20), size(1, 9)
+    sizes = dict(
+        hidden_size=blocks(9), vocab_size=size(262, 400), num_hidden_layers=4, hc_mult=size(1, 5),
+        num_attention_heads=groups * size(1, 7), head_dim=blocks(3), qk_rope_head_dim=2 * size(1, 16),
+        q_lora_rank=blocks(3), o_groups=groups, o_lora_rank=blocks(2), sliding_window=size(1, 60),
+        compress_ratios=[0, *[size(2, 19)] * 2, 1], index_source_layer_ids=[1, 3], index_n_heads=size(8, 20),
+        index_head_dim=blocks(3), index_topk=size(1, (pooled - 1) * block + 1),
+        candidate_topk_blocks=pooled, candidate_block_size=block,
+        moe_intermediate_size=blocks(9), n_routed_experts=size(3, 9), num_experts_per_tok=size(1, 3),
+        engram_head_dim=blocks(2), engram_n_heads=size(1, 3), engram_max_ngram_size=size(2, 4),
+        num_nextn_predict_layers=1, dspark_target_layer_ids=[3], dspark_block_size=size(1, 6),
+        dspark_markov_rank=size(1, 40), dspark_n_routed_experts=size(2, 5),
+    )  # fmt: skip
     experts = chance.choice(["fp4", "fp8"]) if THOROUGH else "fp4"
     checkpoint = open_checkpoint(random_checkpoint.write(tmp_path, seed, expert_dtype=experts, **sizes))
     check(checkpoint, chance, precision, kv, tolerance=1e-4 if kv == "float32" else 0.1, longest=70)

@@ -5,13 +5,13 @@ import signal
 import threading
 import time
 
-import numpy as np
 import pytest
 from random_models import random_sequences, random_spec, run
 from test_native_backend import assert_identical, backend, error
 
 from fourfold.backends import machine
 from fourfold.backends.cpu import lowering, program, team
+from fourfold.backends.cpu.backend import CpuBackend
 from fourfold.backends.reference import ReferenceBackend
 
 
@@ -62,13 +62,14 @@ def test_a_long_step_returns_to_python_for_ctrl_c(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_process_can_go_on():
+@pytest.mark.parametrize(("kind", "tolerance"), [(CpuBackend, 0), (ReferenceBackend, 1e-5)])
+def test_a_forked_process_can_go_on(kind, tolerance):
     spec = random_spec("decoder", 0)
-    native, sequences = backend(spec), random_sequences(spec, [40])
-    expected = run(native, spec, sequences)
+    parent, sequences = backend(spec, kind=kind), random_sequences(spec, [200])
+    expected = run(parent, spec, sequences)
     if not (child := os.fork()):
         signal.alarm(20)
-        os._exit(0 if np.array_equal(run(native, spec, sequences), expected) else 1)
+        os._exit(0 if error(run(parent, spec, sequences), expected) <= tolerance else 1)
     assert os.waitpid(child, 0)[1] == 0
 
 

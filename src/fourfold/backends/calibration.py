@@ -57,7 +57,7 @@ def _floored(squares: Any) -> Tensor:
 
 def calibrate(model: Transformer, checkpoint: Checkpoint, pool: Executor) -> dict[str, Inputs]:
     """By the name of the linear op's weight."""
-    names = {tensor: name for name, tensor in model.named_parameters()}
+    names: dict[Tensor, str] = {tensor: name for name, tensor in model.named_parameters()}
     found: dict[str, Future[Inputs]] = {}
 
     def watch(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

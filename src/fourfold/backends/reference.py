@@ -29,35 +29,36 @@ class ReferenceBackend:
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self.threads, self.device = settings.threads, settings.device
-        self.model = Transformer.pretrained(checkpoint)
         self.shards: Shards | None = None
+        with torch_threads(self.threads):
+            promised = self._load(checkpoint, settings)
+            if self.shards and self.shards.rank:
+                self.shards.hold()
+                raise SystemExit(0)
+        self.adapter: Adapter | None = None
+        dtype, guard = getattr(torch, settings.kv, torch.float32), partial(explaining, self.device)
+        self.cache = KVCache(checkpoint.spec, dtype, self.device, settings.kv != "float32", settings.kv)
+        self.pages, self.windows = (GuardedPages(each, guard) for each in (self.cache.pages, self.cache.windows))
+        on_cpu = self.device == "cpu"
+        self.cache_bytes = cache_bytes() if on_cpu else int((free_bytes(self.device) - promised) * _CACHE_SHARE)
+
+    def _load(self, checkpoint: Checkpoint, settings: Settings) -> int:
+        """Gives the bytes of weights that are yet to move to the device."""
+        self.model = Transformer.pretrained(checkpoint)
         if settings.shard:
             from fourfold.backends import shards
 
             self.shards = shards.Shards(self.model, self.device, (to_json(checkpoint.spec), settings.precision))
             self.device = str(self.shards.device)
-        self._guard, promised = partial(explaining, self.device), 0
-        with self._guard(f"for {checkpoint.source} in {settings.precision}", "Free some of it, or use device='cpu'."):
+        purpose = f"for {checkpoint.source} in {settings.precision}"
+        with explaining(self.device, purpose, "Free some of it, or use device='cpu'."):
             if checkpoint.in_place:
-                promised = self._place(rounds_inputs=settings.precision != "float32")
-            else:
-                self.model.to(self.device, getattr(torch, settings.precision))
-        if self.shards and self.shards.rank:
-            with torch_threads(self.threads):
-                self.shards.hold()
-            raise SystemExit(0)
-        self.adapter: Adapter | None = None
-        dtype = getattr(torch, settings.kv, torch.float32)
-        self.cache = KVCache(checkpoint.spec, dtype, self.device, settings.kv != "float32", settings.kv)
-        self.pages, self.windows = (GuardedPages(each, self._guard) for each in (self.cache.pages, self.cache.windows))
-        on_cpu = self.device == "cpu"
-        self.cache_bytes = cache_bytes() if on_cpu else int((free_bytes(self.device) - promised) * _CACHE_SHARE)
+                return self._place(rounds_inputs=settings.precision != "float32")
+            self.model.to(self.device, getattr(torch, settings.precision))
+            return 0
 
     def _place(self, rounds_inputs: bool) -> int:
-        """Every weight keeps its stored format. Packed ones move to a GPU as they are used, if all would fit.
-
-        Gives the bytes that are yet to move.
-        """
+        """Every weight keeps its stored format. Packed ones move to a GPU as they are used, if all would fit."""
         rank, processes = (self.shards.rank, self.shards.size) if self.shards else (0, 1)
         moving, needed = [], 0
         for name, weight in self.model.named_parameters():
@@ -76,7 +77,7 @@ class ReferenceBackend:
         return needed
 
     def run(self, program: str, batch: Batch, adapter: Adapter | None = None) -> NDArray[np.float32]:
-        with self._guard("for this step", USE_LESS):
+        with explaining(self.device, "for this step", USE_LESS):
             return self._run(program, batch, adapter)
 
     @torch.no_grad()

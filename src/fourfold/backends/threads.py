@@ -1,16 +1,20 @@
 """Holds PyTorch to a number of threads. Left alone it counts the host's cores, and not a container's share."""
 
+import os
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 
 import torch
 
+_IMPORTED_BY = os.getpid()
+
 
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
-    torch.set_num_threads(count)
+    # A forked process has lost OpenMP's threads, and would wait for them for ever.
+    torch.set_num_threads(count if os.getpid() == _IMPORTED_BY else 1)
     try:
         yield
     finally:

@@ -40,10 +40,10 @@ def write_bundle(
     """The bytes do not depend on the number of threads."""
     storage.announce("Packing %s. Later runs reuse the result.", (adapter[0] if adapter else checkpoint).source)
     model, plans = Transformer.unallocated(checkpoint.spec), {}
-    model.load_state_dict(checkpoint.weights(model.shapes(), join=Joined), assign=True)
-    if adapter:
-        model.adapt(adapter[0].updates())
     with workers(threads) as pool:
+        model.load_state_dict(checkpoint.weights(model.shapes(), join=Joined), assign=True)
+        if adapter:
+            model.adapt(adapter[0].updates())
         inputs = calibrate(model, checkpoint, pool) if precision in ("int8", "int4") and not adapter else {}
         writer, shared = _Writer(file, target, inputs, pool), adapter[1].arrays if adapter else {}
         for program in checkpoint.spec.programs:
@@ -57,17 +57,21 @@ def write_bundle(
                 if form == "strips":
                     writer.strips(step, weights, "float32" if adapter else precision_of(step, precision))
                 else:
-                    writer.tensor(name, _in_form(whole(weights[step.arguments[argument].name]), form, step))
+                    tensor = whole(weights[step.arguments[argument].name])
+                    writer.tensor(name, _in_form(tensor, form, step, checkpoint.spec.context))
     index = json.dumps({"plans": plans, "arrays": writer.arrays}).encode()
     file.write(bytes(SLACK) + index + len(index).to_bytes(8, "little"))
 
 
-def _in_form(tensor: Tensor, form: Form, step: Step) -> Tensor:
+def _in_form(tensor: Tensor, form: Form, step: Step, context: int) -> Tensor:
     if form == "table" and tensor.dtype in (torch.float16, torch.bfloat16):
         return tensor
     if form == "disentangled":
         positions = step.arguments["positions"]
         farthest = max(positions.max_distance or 0, positions.reach)
+        # The kernel gives any farther key the last row. An odd number of buckets is not used up by `max_distance`.
+        while farthest < context and table_rows(torch.tensor(-farthest), positions) > 0:
+            farthest *= 2
         by_distance = tensor[table_rows(-torch.arange(-farthest, farthest + 1), positions)]
         tensor = by_distance.unflatten(1, (2, -1)).permute(2, 1, 0).flatten(0, 1)
     if form in ("bias", "disentangled"):

@@ -1,5 +1,6 @@
 """Turns kernel functions into machine code, once for each processor: object files are kept on disk."""
 
+import os
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -16,6 +17,8 @@ from fourfold.backends.cpu.target import Target
 # Every generated function takes two addresses of 64-bit words, and any keyword is a compile-time option.
 Generator = Callable[..., None]
 _lock = threading.Lock()
+# A fork waits for any compiling thread, which would not exist in the child to finish.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 _loaded: dict[tuple[Any, ...], Any] = {}
 
 
