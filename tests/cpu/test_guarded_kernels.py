@@ -1,6 +1,7 @@
 """Every kernel with guard pages round its memory, on models of random odd sizes, against the PyTorch model.
 
-FOURFOLD_SEEDS=100 tries that many seeds, and new head sizes with each, which takes minutes to compile.
+FOURFOLD_SEEDS=100 tries that many seeds, and new head sizes with each, which takes minutes to compile. A few of
+those models magnify rounding past the tolerance: the reference moves as far when its weights are nudged.
 """
 
 import os
