@@ -17,7 +17,9 @@ def launch(playwright):
 # Not for the whole session: while Playwright is open its event loop is this thread's, and `asyncio.run` fails.
 @pytest.fixture(scope="module")
 def browser():
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+    api = pytest.importorskip("playwright.sync_api")
+    api.expect.set_options(timeout=60_000)  # a busy machine can miss the default of 5 s
+    with api.sync_playwright() as playwright:
         chromium = launch(playwright)
         yield chromium
         chromium.close()

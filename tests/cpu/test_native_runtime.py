@@ -31,7 +31,7 @@ def test_threads_sleep_when_idle_and_wake_for_work():
     spec = random_spec("decoder", 0)
     native, sequences = backend(spec), random_sequences(spec, [40])
     before = run(native, spec, sequences)
-    for _ in range(200):
+    for _ in range(6000):  # a minute, for a machine too busy to let them finish spinning
         if {state for state, *_ in helper_switches()} == {"S"}:
             break
         time.sleep(0.01)

@@ -105,7 +105,7 @@ def test_a_waiting_thread_takes_over_from_one_that_is_interrupted():
             if threading.current_thread() is main:
                 if not futures:
                     futures.append(pool.submit(generate, engine, [[5]], **LONG))
-                    while len(engine.driver._waiters) < 2:
+                    while len(engine.driver._waiters) < 2 and not futures[0].done():
                         time.sleep(1e-3)
                 if len(batch.spans) == 2 and batch.spans[1].start == 5:
                     raise KeyboardInterrupt

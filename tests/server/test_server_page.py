@@ -19,7 +19,7 @@ def choose(page, model, task):
 
 def run(page):
     page.locator("#run").click()
-    expect(page.locator("#timing")).to_contain_text("tokens in", timeout=60_000)
+    expect(page.locator("#timing")).to_contain_text("tokens in")
 
 
 def test_every_task_gives_the_librarys_result(visit, server, models):

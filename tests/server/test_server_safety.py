@@ -18,7 +18,6 @@ LIMITS = {
     "max_inputs": 4,
     "max_request_tokens": 500,
     "max_requests": 2,
-    "upload_seconds": 0.2,
 }
 
 
@@ -151,14 +150,15 @@ def test_checking_a_large_body_holds_up_nobody_else(server, monkeypatch):
     assert read_all(large).startswith("HTTP/1.1 200")
 
 
-def test_a_body_is_limited_in_size_and_in_time(limited):
+def test_a_body_is_limited_in_size_and_in_time(limited, models):
     assert limited.refusal("embeddings", 413, model="bert", input="a" * 20_000)["code"] == "body_too_large"
     error_of(limited.http.post("/v1/embeddings", content=iter([b" " * 9_000] * 3), headers=JSON), 413)
-    for length, status in ((10**12, 413), (10, 408)):
-        connection = socket.create_connection(("127.0.0.1", limited.port))
-        head = f"POST /v1/tag HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n"
-        connection.sendall(head.encode())
-        assert read_all(connection).startswith(f"HTTP/1.1 {status}")
+    with serving(models, upload_seconds=0.2) as impatient:  # of its own: a slow machine's good requests would miss this
+        for length, status in ((10**12, 413), (10, 408)):
+            connection = socket.create_connection(("127.0.0.1", impatient.port))
+            head = f"POST /v1/tag HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n"
+            connection.sendall(head.encode())
+            assert read_all(connection).startswith(f"HTTP/1.1 {status}")
 
 
 def test_a_full_queue_refuses_at_once_and_only_for_its_model(limited, models):
