@@ -1,13 +1,13 @@
 """Time each job through each interface, and print a row of milliseconds as each is done."""
 
-import argparse
 import re
-import time
 from contextlib import AbstractContextManager
 from pathlib import Path
 from statistics import median
 
+from benchmarks.command import new_parser, read_text, table_head, table_row
 from benchmarks.text import builtin_prose
+from benchmarks.timing import timed
 from benchmarks.wide import interfaces
 from benchmarks.wide.interfaces import Run
 from benchmarks.wide.jobs import JOBS, SIZES
@@ -23,9 +23,7 @@ PRECISIONS = ("int8", "int4", "bfloat16", "float32")
 def milliseconds(run: Run, texts: list[str], seconds: float) -> float:
     times: list[float] = []
     while sum(times) < seconds:
-        began = time.perf_counter()
-        run(texts)
-        times.append(time.perf_counter() - began)
+        times.append(timed(run, texts)[0])
     return 1000 * median(times)
 
 
@@ -33,11 +31,11 @@ def report(names: list[str], way: AbstractContextManager[Run], inputs: list[list
     with way as run:
         run(inputs[0])  # which packs the weights and compiles the kernels, the first time
         times = [milliseconds(run, texts, seconds) for texts in inputs]
-    print("|", " | ".join([*names, *(f"{each:,.1f}" for each in times)]), "|", flush=True)
+    print(table_row(*names, *(f"{each:,.1f}" for each in times)), flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.wide", description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("--text", type=Path, help="prose, 100 kB or more; by default Python's language reference")
     parser.add_argument("--jobs", default="", help="a regular expression that a job's name must match")
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=["int8"])
@@ -47,10 +45,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=cores())
     parser.add_argument("--work", type=Path, default=folder() / "wide", help="where random checkpoints are kept")
     options = parser.parse_args()
-    prose = options.text.read_text(encoding="utf-8") if options.text else builtin_prose()
+    prose = read_text(options.text) if options.text else builtin_prose()
     through = options.through or [*INTERFACES, "transformers"]
 
-    print(f"| Job | Through | Precision | {' | '.join(options.sizes)} |\n|---|---|---|{'--:|' * len(options.sizes)}")
+    print(table_head(["Job", "Through", "Precision"], options.sizes))
     for job in (job for job in JOBS if re.search(options.jobs, job.name)):
         source, inputs = source_of(job.model, options.work), [job.texts(prose, size) for size in options.sizes]
         for precision in options.precisions:
