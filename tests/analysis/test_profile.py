@@ -205,6 +205,11 @@ def test_a_damaged_report_is_refused(tmp_path, change, phrase):
         Profile.load(path)
 
 
+def test_a_report_in_the_home_of_an_unknown_user_is_missing():
+    with pytest.raises(fourfold.InputError, match="No such file"):
+        Profile.load("~no-such-user/report.json")
+
+
 @pytest.mark.parametrize(
     ("name", "options", "phrase"),
     [

@@ -207,6 +207,8 @@ def test_a_file_given_as_a_text_is_pointed_out(cli, tiny):
         ("embed MODEL a --beams 2", "No such option", 2),
         ("embed", "Missing argument MODEL", 2),
         ("embed ./nowhere a", "nowhere", 1),
+        ("embed MODEL a --adapter ~no-such-user/lora", "no-such-user", 1),
+        ("embed MODEL a --delimiter ab", "not a delimiter", 2),
         ("embed MODEL", "standard input has no rows", 1),
         ("embed MODEL -i [red]gone.csv", "Cannot read [red]gone.csv: No such file", 1),
         ("embed MODEL -i in.xlsx", "Save it as", 1),

@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from fourfold.files.readers import FORMATS, checked_delimiter, checked_encoding
+
 
 @dataclass(frozen=True)
 class Option:
@@ -94,21 +96,6 @@ def _printable(text: str) -> str:
     return text
 
 
-def _encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except LookupError:
-        raise ValueError(f"{name!r} is not a text encoding, such as cp1252, utf-16 or shift_jis.") from None
-    return name
-
-
-def _delimiter(text: str) -> str:
-    text = "\t" if text in ("tab", "\\t") else text
-    if len(text) != 1 or text in '"\r\n':
-        raise ValueError(f"{text!r} is not one character such as ';', or the word tab.")
-    return text
-
-
 def json_object(text: str) -> Any:
     """The JSON itself, or the file that holds it."""
     try:
@@ -174,10 +161,10 @@ READING = group(
         "format",
         "text (one input a line), document (all one input), csv, tsv, jsonl or parquet. Default: by the extension.",
         "NAME",
-        _one_of("text", "document", "csv", "tsv", "jsonl", "parquet"),
+        _one_of(*FORMATS),
     ),
-    Option("encoding", "Default: utf-8.", "NAME", _encoding),
-    Option("delimiter", "Default: the one that the header uses.", "CHAR", _delimiter),
+    Option("encoding", "Default: utf-8.", "NAME", checked_encoding),
+    Option("delimiter", "Default: the one that the header uses.", "CHAR", checked_delimiter),
     Option("header_line", "The line that names the columns.", "N", count),
     _flag("no_quotes", "Quotes in the table are ordinary characters."),
 )

@@ -109,5 +109,6 @@ def portable_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def portable(source: Any) -> Any:
     """A folder by its full path, since workers start elsewhere. A hub's name stays as it is."""
-    is_folder = isinstance(source, os.PathLike) or (isinstance(source, str) and Path(source).expanduser().is_dir())
-    return str(Path(source).expanduser().absolute()) if is_folder else source
+    if isinstance(source, os.PathLike) or (isinstance(source, str) and os.path.isdir(os.path.expanduser(source))):
+        return str(Path(os.path.expanduser(source)).absolute())
+    return source

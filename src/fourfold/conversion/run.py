@@ -28,6 +28,7 @@ from fourfold.conversion.student import Design, Weights
 from fourfold.conversion.teacher import Teacher
 from fourfold.errors import InputError, TrainingError
 from fourfold.families import Checkpoint
+from fourfold.files.readers import checked_encoding
 from fourfold.storage import log
 from fourfold.tasks import arguments
 from fourfold.tasks.loading import open_source
@@ -92,7 +93,7 @@ def convert(
         overwrite: Replace a model that `out` holds.
     """
     seconds, path = 60 * checks.positive("minutes", minutes), checks.path("The output", out)
-    files, encoding = options.text_files(text), checks.encoding("encoding", encoding)
+    files, encoding = options.text_files(text), checked_encoding(encoding)
     threads = cores() if threads is None else checks.threads("threads", threads)
     checkpoint = open_source("The model", model)
     total, random = Deadline((1 - _MARGIN) * seconds - _MARGIN_SECONDS), Random(0)

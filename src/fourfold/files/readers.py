@@ -9,20 +9,37 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from fourfold.errors import InputError
+from fourfold.errors import InputError, shown
 from fourfold.files.rows import Row, Wanted
 
 TEXT_COLUMN = "input"  # what the one column of plain text is called
 LINE_LIMIT = 2**26  # characters
+FORMATS = ("text", "document", "csv", "tsv", "jsonl", "parquet")
 
-_FORMATS = {
+_BY_SUFFIX = {
     **dict.fromkeys(("", ".txt", ".text", ".md", ".log"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
     **dict.fromkeys((".tsv", ".tab"), "tsv"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     ".csv": "csv",
 }
+
+
+def checked_encoding(name: Any) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, TypeError, ValueError):
+        raise InputError(f"{shown(name)} is not a text encoding, such as cp1252, utf-16 or shift_jis.") from None
+    return name
+
+
+def checked_delimiter(given: Any) -> str:
+    delimiter = "\t" if given in ("tab", "\\t") else given
+    if not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n':
+        raise InputError(f"{shown(given)} is not a delimiter: give one character such as ';', or the word tab.")
+    return delimiter
 
 
 @dataclass(frozen=True)
@@ -41,12 +58,12 @@ class InputFile:
     @property
     def kind(self) -> str:
         suffix = self.path.suffix.lower() if self.path else ""
-        if not self.format and suffix not in _FORMATS:
+        if not self.format and suffix not in _BY_SUFFIX:
             raise InputError(
                 f"Cannot tell what {self.name} holds from its extension. Save it as .txt, .csv, .tsv, .jsonl or "
                 ".parquet, or pass --format if it is one of those already."
             )
-        return self.format or _FORMATS[suffix]
+        return self.format or _BY_SUFFIX[suffix]
 
     @property
     def has_columns(self) -> bool:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from fourfold.api import Folder, Model, load
@@ -60,7 +59,7 @@ def by_name(sources: Iterable[str]) -> dict[str, str]:
 def split_name(text: str) -> tuple[str, str]:
     """A folder's own name may hold an equals sign, as runs/rate=0.1 does."""
     name, equals, source = text.partition("=")
-    return (name, source) if equals and name and not os.path.exists(Path(text).expanduser()) else (text, text)
+    return (name, source) if equals and name and not os.path.exists(os.path.expanduser(text)) else (text, text)
 
 
 class Desk:

@@ -32,7 +32,7 @@ class Adapters:
         if not isinstance(source, str | os.PathLike) or not os.fspath(source):
             raise InputError(f"adapter must be a LoRA folder, or False for none, not {describe(source)}.")
         name = os.fspath(source)
-        stamp = _stamp(Path(name).expanduser())
+        stamp = _stamp(Path(os.path.expanduser(name)))
         with self._lock:
             known = self._opened.pop(name, None)
             adapter = known[1] if known and known[0] == stamp else open_adapter(name, self._checkpoint)

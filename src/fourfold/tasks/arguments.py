@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,6 +39,14 @@ def choice(name: str, value: Any, allowed: Sequence[T]) -> T:
     if not isinstance(value, str) or value not in allowed:
         raise InputError(f"{name} must be one of {', '.join(map(str, allowed))}, not {shown(value)}.")
     return allowed[allowed.index(value)]
+
+
+def only_known(call: str, given: Iterable[str], known: Sequence[str]) -> None:
+    for name in given:
+        if name not in known:
+            close = get_close_matches(name, known, 1)
+            fix = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(known)}."
+            raise InputError(f"{name} is not an option of {call}. {fix}")
 
 
 def string(value: object, name: str = "The text") -> str:

@@ -1,6 +1,5 @@
 """Translation. Each kind of model is told the languages in its own way."""
 
-import json
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -11,6 +10,7 @@ from fourfold.engine import Engine
 from fourfold.engine.options import resolve
 from fourfold.errors import InputError, TaskError
 from fourfold.families import Adapter, Checkpoint
+from fourfold.families.files import read_first
 from fourfold.tasks.abilities import require, tokenizer_of
 from fourfold.tasks.chat import REPLY_TOKENS
 from fourfold.tasks.documents import Instruction, cut, input_limit, rewrite
@@ -105,8 +105,7 @@ def _marian_prefix(checkpoint: Checkpoint, source: str | None, target: str | Non
 
 @lru_cache
 def _stated_languages(folder: Path) -> tuple[str | None, str | None]:
-    path = folder / "tokenizer_config.json"
-    config = json.loads(path.read_bytes()) if path.is_file() else {}
+    config = read_first(folder, "tokenizer_config.json")
     return config.get("source_lang"), config.get("target_lang")
 
 

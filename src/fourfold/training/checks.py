@@ -11,6 +11,7 @@ from typing import Any
 from fourfold.engine.inputs import is_integer
 from fourfold.errors import InputError, shown
 from fourfold.tasks.arguments import describe
+from fourfold.tasks.loading import MOST_THREADS
 
 Check = Callable[[str, Any], Any]
 
@@ -37,15 +38,7 @@ def whole(least: int, most: int, multiple: int = 1) -> Check:
 
 
 positive = number("above 0, up to a million", lambda value: 0 < value <= _MOST)
-threads = whole(1, 1024)
-
-
-def encoding(name: str, value: Any) -> str:
-    try:
-        "a".encode(value)
-    except (LookupError, TypeError, ValueError):
-        raise InputError(f"{shown(value)} is not a text encoding. Name one, such as utf-8 or cp1252.") from None
-    return value
+threads = whole(1, MOST_THREADS)
 
 
 def path(name: str, value: object) -> Path:

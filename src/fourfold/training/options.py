@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 import os
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from typing import Any, get_args
 
 from fourfold.errors import InputError, shown
 from fourfold.families import files
+from fourfold.files import readers
 from fourfold.spec import Architecture
 from fourfold.tasks import arguments
 from fourfold.training import checks
@@ -87,11 +87,7 @@ class Options:
 
 
 def checked(given: dict[str, Any]) -> Options:
-    names = [field.name for field in fields(Options)]
-    for name in given.keys() - names:
-        close = difflib.get_close_matches(name, names, 1)
-        fix = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(names)}."
-        raise InputError(f"{name} is not an option of training. {fix}")
+    arguments.only_known("training", given, [field.name for field in fields(Options)])
     arguments.choice("objective", given.get("objective"), OBJECTIVES)
     given = {name: _CHECKS.get(name, _as_given)(name, value) for name, value in given.items() if value is not None}
     if "config" in given:
@@ -149,18 +145,12 @@ def _config(name: str, value: Any) -> dict[str, Any]:
         raise InputError(f"config may hold only what JSON can: {error}") from None
 
 
-def _delimiter(name: str, value: Any) -> str:
-    if not isinstance(value, str) or len(value) != 1 or value in '"\r\n':
-        raise InputError(f"delimiter must be one character such as ';', not {shown(value)}.")
-    return value
-
-
 _CHECKS: dict[str, Check] = {
     "architecture": _one_of(*get_args(Architecture)),
     "config": _config,
     "size": _one_of(*SIZES),
     "precision": _one_of("float32", "bfloat16"),
-    "format": _one_of("text", "document", "csv", "tsv", "jsonl", "parquet"),
+    "format": _one_of(*readers.FORMATS),
     "width": whole(HEAD_DIM, 2**14, HEAD_DIM),
     "layers": whole(2, 256),
     "feed_forward": whole(HEAD_DIM, 2**16),
@@ -170,8 +160,8 @@ _CHECKS: dict[str, Check] = {
     "seed": whole(0, 2**63 - 1),
     "threads": checks.threads,
     "labels": _labels,
-    "encoding": checks.encoding,
-    "delimiter": _delimiter,
+    "encoding": lambda _, value: readers.checked_encoding(value),
+    "delimiter": lambda _, value: readers.checked_delimiter(value),
     "batch_size": whole(1, 2**20),
     "steps": whole(1, 10**9),
     **dict.fromkeys(("pass_tokens", "save_every", "validate_every", "header_line"), arguments.count),

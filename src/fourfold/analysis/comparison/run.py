@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import logging
 import os
 import tempfile
@@ -118,10 +117,7 @@ def _architectures(task: str, asked: Iterable[str] | None) -> list[Architecture]
 
 def _checked(kind: type[Contest], options: dict[str, Any]) -> Options:
     known = ("validation", "architectures", "seeds", "tokens", "output", "keep", *_OPTIONS)
-    for name in options.keys() - _OPTIONS:
-        close = difflib.get_close_matches(name, known, 1)
-        fix = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(known)}."
-        raise InputError(f"{name} is not an option of compare. {fix}")
+    arguments.only_known("compare", options, known)
     given = {name: value for name, value in options.items() if value is not None}
     return checked(_DEFAULTS | given | {"objective": kind.reads_as, "architecture": "decoder"})
 

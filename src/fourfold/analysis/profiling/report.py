@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from dataclasses import MISSING, asdict, dataclass, is_dataclass
 from pathlib import Path
@@ -140,7 +141,7 @@ class Profile(Page):
     def load(cls, path: File) -> Profile:
         fix = "Give a file that `fourfold profile --output NAME.json` wrote."
         try:
-            with Path(path).expanduser().open("rb") as file:
+            with open(os.path.expanduser(path), "rb") as file:
                 data = json.loads(file.read(_MOST_BYTES))
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}. {fix}") from error
