@@ -33,6 +33,7 @@ from fourfold.backends.cpu.language.values import (
     current,
     fma,
     minimum,
+    select,
     value,
     zeros,
 )
@@ -44,7 +45,7 @@ _LINE = 4 * BANK_COLUMNS
 _SCALES, _BIASES, _STARTS, _TAIL_LINES = range(4)
 _BLOCK_ROWS = 43 * TILE_ROWS  # that share each read of the weights. Fewer, to fit L2, measured 2 to 6% slower
 _FEW_ROWS = 8 * TILE_ROWS
-_CHUNK, _FEW_ROWS_CHUNK = 128, 16  # steps. Their weights stay in L2, or L1, for every tile
+_CHUNK, _SHORT_CHUNK = 128, 16  # steps. Their weights stay in L2, or L1, for every tile
 _SEGMENT = 32  # steps of a float32 sum. It divides every chunk
 _STREAM_AHEAD = 512  # bytes. Further is slower: it takes the place of the hardware's own prefetching
 
@@ -189,8 +190,9 @@ def _rows(strip: _Strip, inputs: Matrix, count: Value, sums: Pointer, few: bool)
             (sums + row * STRIP + index * dot.lanes).store(start)
     tiles, banks = Tiles(count), target.panel // BANK_COLUMNS
     fetching = few or not dot.narrow  # 16-bit sums leave no slot free for an instruction that seldom helps
-    chunk = (_SEGMENT if dot.depth == 1 else _FEW_ROWS_CHUNK) if few else _CHUNK if fetching else 3 * _CHUNK
-    pace = _LINE // tiles.count
+    short = _SEGMENT if dot.depth == 1 else _SHORT_CHUNK
+    chunk = select(tiles.count > 4, 3 * short, short) if few else value(_CHUNK if fetching else 3 * _CHUNK)
+    pace = ceil_div(_LINE, tiles.count)
     for first in loop(0, strip.steps, chunk):
         stop = minimum(first + chunk, strip.steps)
         ahead = Variable(stop * _LINE)
@@ -202,9 +204,8 @@ def _rows(strip: _Strip, inputs: Matrix, count: Value, sums: Pointer, few: bool)
                     places = [
                         [corner + (r * STRIP + v * dot.lanes) for v in range(target.vectors)] for r in range(rows)
                     ]
-                    tile = _Tile(strip, bank, row_inputs, places, Variable(ahead) if fetching else None, pace)
+                    tile = _Tile(strip, bank, row_inputs, places, ahead if fetching else None, pace)
                     tile.add_narrow(first, stop) if dot.narrow else tile.add(first, stop)
-            ahead += (stop - first) * pace
 
 
 @dataclass
@@ -213,26 +214,32 @@ class _Tile:
     bank: Value
     inputs: list[Pointer]
     sums: list[list[Pointer]]
-    ahead: Variable | None  # the offset in a bank that is fetched next
+    ahead: Variable | None  # the offset that is fetched next, in every bank
     pace: Value
 
     def _steps(self, begin: Value, offset: Value, count: int) -> Iterator[tuple[list[Pointer], list[Pointer]]]:
         """The inputs and the weights of each of `count` steps, from the one whose inputs are at `offset`."""
         strip, dot = self.strip, self.strip.dot
-        rows = [row + offset for row in self.inputs]
+        rows, banks = [row + offset for row in self.inputs], dot.target.panel // BANK_COLUMNS
         columns = strip.vectors(self.bank, begin, dot.target.vectors)
         for step in range(count):
-            if self.ahead is not None:
-                for later in range(dot.target.panel // BANK_COLUMNS):
-                    (strip.line(self.bank + later, 0) + self.ahead).prefetch(level=2)
-                self.ahead += self.pace
+            self._fetch(range(step * banks, (step + 1) * banks))
             yield [row + 4 * dot.parts * step for row in rows], [column + _LINE * step for column in columns]
+
+    def _fetch(self, turns: range) -> None:
+        """From all the banks in turn, whichever this tile reads, so that their four streams keep flowing."""
+        if self.ahead is not None:
+            for turn in turns:
+                (self.strip.line(turn % BANKS, 0) + self.ahead).prefetch(level=2)
+                if turn % BANKS == BANKS - 1:
+                    self.ahead += self.pace
 
     def add(self, first: Value, stop: Value) -> None:
         dot = self.strip.dot
+        unroll = max(2, STRIP // dot.target.panel)  # enough for a turn of every bank
         for begin, end, totals in _segments(dot, first, stop, self.sums):
-            for step in loop(begin, end, 2):
-                for rows, columns in self._steps(step, step * (4 * dot.parts), 2):
+            for step in loop(begin, end, unroll):
+                for rows, columns in self._steps(step, step * (4 * dot.parts), unroll):
                     dot.step(totals, rows, columns)
 
     def add_narrow(self, first: Value, stop: Value) -> None:
@@ -243,6 +250,8 @@ class _Tile:
         for begin in loop(first, stop, run):
             offset = begin // run * dot.RUN_BYTES
             starts = (self.strip.run_starts + (begin // run * BANKS + self.bank) * _LINE).view(I16)
+            if self.ahead is not None:
+                (starts.view(I8) + 2 * _STREAM_AHEAD).prefetch(level=2)
             totals = [[Variable((starts + 16 * vector).load(16)) for vector in range(2)] for _ in self.inputs]
             for rows, columns in self._steps(begin, offset, run):
                 dot.narrow_step(totals, rows, columns)
