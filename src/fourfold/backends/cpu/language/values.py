@@ -13,7 +13,7 @@ from fourfold.backends.cpu.target import Target
 if TYPE_CHECKING:
     from fourfold.backends.cpu.language.pointers import Pointer
 
-I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 ADDRESS, VOID = ir.PointerType(), ir.VoidType()
 
