@@ -2,6 +2,7 @@
 
 import io
 import re
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import tiny_gemma
 import torch
 import transformers
 from random_models import ARCHITECTURES, RandomCheckpoint, random_sequences, random_spec, run
+from safetensors.torch import load_file, save_file
 from test_native_backend import assert_identical
 from tiny import FAMILIES, auto_class
 
@@ -94,3 +96,18 @@ def test_a_number_that_is_not_finite_spoils_only_the_sequence_that_reads_it(prec
     expected = run(native, spec, sound, program="embedding")
     assert_identical(run(native, spec, [[1, 0, 2] * 9, *sound], program="embedding")[1:], expected)
     assert_identical(run(native, spec, sound, program="embedding"), expected)
+
+
+@pytest.mark.parametrize("factor", [2.0**14, 2.0**-14])
+def test_bfloat16_bears_a_channel_whose_inputs_and_weights_are_far_apart(tiny, tmp_path, factor):
+    """The model computes the same, and bfloat16 proper would not notice."""
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    weights, ids = load_file(folder / "model.safetensors"), list(range(5, 45))
+    weights["model.layers.0.mlp.up_proj.weight"][5] *= factor
+    weights["model.layers.0.mlp.down_proj.weight"][:, 5] /= factor
+    weights["model.norm.weight"][3] *= factor
+    weights["lm_head.weight"][:, 3] /= factor
+    save_file(weights, folder / "model.safetensors")
+    expected = fourfold.load(folder, backend="reference", device="cpu").logits(ids)
+    found = fourfold.load(folder, precision="bfloat16", device="cpu").logits(ids)
+    assert abs(found - expected).max() < 0.02 * abs(expected).max()

@@ -15,7 +15,7 @@ from fourfold.backends.calibration import Inputs, calibrate
 from fourfold.backends.capture import capture
 from fourfold.backends.cpu import packing
 from fourfold.backends.cpu.bundle import Bundle, Form, array_name, forms, precision_of, stays_mapped
-from fourfold.backends.cpu.kernels.dots import Int8, dot_for
+from fourfold.backends.cpu.kernels.dots import Int8, Int16, dot_for
 from fourfold.backends.cpu.memory import SLACK
 from fourfold.backends.cpu.target import Target
 from fourfold.backends.joined import Joined, whole
@@ -91,6 +91,10 @@ class _Writer:
         inputs = self.inputs[given["weight"].name] if isinstance(dot, Int8) else None
         if inputs:
             self.tensor(array_name(step, "weight", "balance"), packing.balance(inputs))
+        if isinstance(dot, Int16):
+            weight, factors = packing.even_out(weight)
+            if factors is not None:
+                self.tensor(array_name(step, "weight", "balance"), factors)
         strips = packing.strips(dot, weight, bias, given["scale"], given.get("gated", False), inputs, self.pool.map)
         self._write(array_name(step, "weight", "strips"), stored, len(weight), strips)
 

@@ -22,6 +22,7 @@ from fourfold.backends.cpu.language.values import ceil_div
 from fourfold.backends.cpu.rounding import Rounder, narrow_sums
 
 _CHUNK_VALUES = 1 << 19  # weights packed at a time: few enough for the processor's cache
+_USUAL_POWERS = 3  # of two, by which an input channel's weights may differ from the median channel's
 _INT4_CODES = torch.bucketize(torch.arange(-128, 128), torch.tensor(INT4_LEVELS), out_int32=True)
 Chunk = tuple[Tensor, Tensor | None]  # some whole strips: their banks, and what any 16-bit sums start from
 
@@ -29,6 +30,20 @@ Chunk = tuple[Tensor, Tensor | None]  # some whole strips: their banks, and what
 def balance(inputs: Inputs) -> Tensor:
     """[2, padded inputs]: the factor and the term that the kernel applies to each input channel."""
     return _pad(torch.stack([inputs.factor, -inputs.mean * inputs.factor]), BLOCK)
+
+
+def even_out(weight: Tensor) -> tuple[Tensor, Tensor | None]:
+    """For int16: the weight with no input channel far from the usual size, and if any was, the inputs' factors.
+
+    Rounding goes by the length of a whole row, so a huge input with tiny weights, or the reverse, would drown the rest.
+    """
+    chunks = weight.split(max(1, _CHUNK_VALUES // weight.shape[1]))
+    sizes = torch.stack([chunk.abs().sum(0, dtype=torch.float64) for chunk in chunks]).sum(0)
+    powers = (sizes / sizes[sizes > 0].median()).log2().round().nan_to_num(0).clamp(-40, 40)
+    if not (excess := powers - powers.clamp(-_USUAL_POWERS, _USUAL_POWERS)).any():
+        return weight, None
+    factors = excess.exp2().float()  # powers of two, so nothing is rounded
+    return weight / factors, _pad(factors, BLOCK)
 
 
 def strips(

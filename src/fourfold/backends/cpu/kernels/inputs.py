@@ -46,7 +46,7 @@ def prepare(
     centred: Value,
     eps: Float,
     offset: Float,
-    balance: Floats,  # int8 and int4: a factor for each channel, then a term to add
+    balance: Floats,  # a factor for each channel, which int16 may lack. For int8 and int4, then a term to add
     out: Matrix,
     *,
     precision: Precision,
@@ -76,6 +76,11 @@ def prepare(
                 poison += (rotated + start).load(dot.lanes) * 0.0
             out[row][0] = unit + poison.sum()
         elif isinstance(dot, Int16):
+            with when(given(balance)):
+                for column in loop(0, padded, dot.lanes):
+                    (rotated + column).store((values + column).load(dot.lanes) * (balance + column).load(dot.lanes))
+                source.set(rotated.address)
+            values = Pointer(source, F32)
             out[row][0] = unit = dot.unit(values, padded)
             inverse = 1.0 / unit
             for column in loop(0, padded, dot.lanes):

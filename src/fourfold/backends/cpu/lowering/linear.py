@@ -1,7 +1,8 @@
 """Matrix products."""
 
+from fourfold.backends.cpu.bundle import array_name
 from fourfold.backends.cpu.kernels import inputs, matmul
-from fourfold.backends.cpu.kernels.dots import Int8, dot_for
+from fourfold.backends.cpu.kernels.dots import dot_for
 from fourfold.backends.cpu.language.values import round_up
 from fourfold.backends.cpu.lowering.core import Lowering, lowers
 from fourfold.backends.plan import Step
@@ -14,7 +15,8 @@ def _linear(lowering: Lowering, step: Step) -> None:
     x, precision = given["x"], strips.dtype
     dot, padded = dot_for(precision, lowering.target), round_up(x.width, inputs.BLOCK)  # type: ignore[arg-type]
     prepared = lowering.temporary(out.rows, (inputs.HEADER + dot.input_bytes(padded)) // 4)
-    balance = lowering.bundle.array(step, "weight", "balance").address if isinstance(dot, Int8) else 0
+    factors = lowering.bundle.arrays.get(array_name(step, "weight", "balance"))
+    balance = factors.address if factors else 0
     rows, norm = lowering.rows(out.rows), lowering.norm(step, "norm_weight", "norm_bias")
     lowering.scratch_bytes = max(lowering.scratch_bytes, 8 * padded)
     lowering.call(inputs.prepare, rows, x.width, x, *norm, balance, prepared, precision=precision)
