@@ -254,6 +254,8 @@ class Tile:
             tables = [self._by_distance(self.row + index, page, 2 * dim).held() for index in range(rows)]
             keys, totals = self.block.keys(page).view(F32), self.dot.sums(rows, len(columns))
             for channel in loop(dim):
+                for n in (0, 1):  # the next page's: the table's rows are too many for the processor to follow
+                    (tables[0] + (2 * channel + n) * width + 2 * PAGE_TOKENS).prefetch()
                 page_keys = [(keys + channel * PAGE_TOKENS + column).load(lanes) for column in columns]
                 for index, (table, sums) in enumerate(zip(tables, totals, strict=True)):
                     query = task.query(self.row + index).view(F32)[channel]
