@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fourfold.conversion import convert
     from fourfold.training import train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Attention",
