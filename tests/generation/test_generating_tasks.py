@@ -176,6 +176,20 @@ def test_pieces_end_where_sentences_do():
     assert words(split("One two three. " * 11, words, 30)) == [18, 15]
 
 
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "He was 45. |She paid $3.50. |They met on Jan. 3. |It rained.",
+        "Am 3. Oktober kam er. |Berlin, 9. Mai. |Im frühen 19. Jahrhundert.",
+        "he left. |are you there? |yes, approx. five. |20 people stayed.",
+        "Steps:\n|1. Mix it\n|2. Bake it\r\n  |- Eat it\nat once",
+    ],
+)
+def test_numbers_lower_case_and_lists_hide_no_sentence(marked):
+    """An encoder-decoder that is given two sentences often translates only one."""
+    assert split(marked.replace("|", ""), lambda texts: [1] * len(texts), 99, by_sentence=True) == marked.split("|")
+
+
 @pytest.mark.parametrize("family", ["t5", "bart", "llama"])
 @pytest.mark.parametrize("task", [summarize, lambda *given, **options: translate(*given, target="fr", **options)])
 def test_every_word_of_a_long_document_is_read(tiny, family, task):

@@ -6,13 +6,24 @@ from collections.abc import Callable
 Measure = Callable[[list[str]], list[int]]  # how many tokens each text has
 
 _CLOSERS = "\"'”’»)\\]"
-# A full stop after these ends no sentence: initials, ordinals as German writes them, and common abbreviations.
-_SHORT_FORMS = r"[^\W_] \d\d Mr Mrs Ms Dr St Mt Jr Sr Prof Gen Gov Sen Rep Rev Capt Lt Col Inc Ltd vs Mme Nr bzw"
-_ABBREVIATIONS = "".join(rf"(?<!\b{word}\.)" for word in _SHORT_FORMS.split())
+# A full stop ends no sentence after an initial or a common abbreviation.
+_SHORT_FORMS = r"""
+[^\W\d_] Mr Mrs Ms Dr St Mt Jr Sr Prof Gen Gov Sen Rep Rev Capt Lt Col Inc Ltd Corp Dept Sept vs approx incl Mme Nr bzw
+"""
+# Nor after a small number where that counts the items of a list, or is an ordinal as German writes them.
+_BEFORE_ORDINALS = "am im vom zum zur beim bis und der die das den dem des ein eine sein seine seinen seinem ihr ihren"
+_AFTER_ORDINALS = "Jahrhundert Januar Februar März Mai Juni Juli Oktober Dezember"
+_COUNTING = ["^", r"\n", r"[\s,:]\s", r"\w{4}\.\s", *(rf"\b(?i:{word})\s" for word in _BEFORE_ORDINALS.split())]
+_GOES_ON = [rf"\b{word}" for word in _SHORT_FORMS.split()] + [at + r"\d" * size for at in _COUNTING for size in (1, 2)]
+_STOP = "[.!?…؟।]" + "".join(rf"(?<!{ending}\.)" for ending in _GOES_ON)
+_STOP += rf"(?!(?<=\d\.) (?:{'|'.join(_AFTER_ORDINALS.split())})s?\b)"
 
 # A piece ends where one of these matches ends, so the white space stays with the piece before it.
-_PARAGRAPH = re.compile(r"\n[^\S\n]*\n\s*")
-_SENTENCE = re.compile(rf"[.!?…؟।]{_ABBREVIATIONS}[{_CLOSERS}]*\s++(?![a-z\d])|[。！？]+[{_CLOSERS}」』]*\s*")
+_PARAGRAPH = re.compile(r"\n[^\S\n]*\n\s*|\n[^\S\n]*(?=(?:[-*•]|\d\d?[.)]) )")  # or an item of a list
+_SENTENCE = re.compile(
+    # What follows may begin in lower case or with a digit only if the last word is too long for an abbreviation.
+    rf"{_STOP}(?:(?<=[^\W\d_]{{4}}[.?])\s+|[{_CLOSERS}]*\s++(?![a-z\d]))|[。！？]+[{_CLOSERS}」』]*\s*"
+)
 _BOUNDARIES = (_PARAGRAPH, _SENTENCE, re.compile(r"\n\s*"), re.compile(r"[,;:]\s+|[，；、]"), re.compile(r"\s+"))
 _SENTENCE_LEVEL = 2  # how many of those lie between sentences, not within one
 
