@@ -47,6 +47,19 @@ def test_p14_a_character_split_over_tokens_is_streamed_whole(tiny):
     assert "".join(stream(engine, "x", max_tokens=3)) == generate(engine, ["x"], max_tokens=3)[0].text == "a\ufffd"
 
 
+def test_a_special_tokens_name_is_a_stop_string(tiny):
+    engine = engine_of(tiny("gpt2"))
+    script(engine, engine.checkpoint.tokenizer.encode("a<unk>b <<s>c"))
+    pieces = stream(engine, "x", stop="<s>")
+    assert "".join(pieces) == "ab <"
+    for result in (pieces.result, *generate(engine, ["x"], stop="<s>", beams=2)):
+        assert (result.text, result.finish_reason) == ("ab <", "stop")
+
+    engine = engine_of(tiny("bart"), generation={"forced_bos_token_id": 0})
+    script(engine, engine.checkpoint.tokenizer.encode("a", special_tokens=False))
+    assert "".join(stream(engine, "x", stop="<s>", max_tokens=4)) == "aa"
+
+
 @pytest.mark.parametrize("stop", ["END OF LIST", ["never", "END OF LIST", "OF LIST c"]])
 def test_p15_no_part_of_a_stop_string_is_sent(tiny, stop):
     engine = engine_of(tiny("gpt2"))

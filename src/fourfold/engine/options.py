@@ -268,6 +268,9 @@ def _read_token_ids(checkpoint: Checkpoint, options: Options, stated: dict[str, 
         raise InputError(f"logit_bias must name token ids below {count}, not {highest}.")
     options.end = frozenset(ids("eos_token_id", stated.get("eos_token_id", [])))
     options.forced_first, options.forced_last = one("forced_bos_token_id"), one("forced_eos_token_id")
+    if options.forced_first is not None and (tokenizer := checkpoint.tokenizer):  # or every text would end at once
+        name = tokenizer.backend.id_to_token(options.forced_first)
+        options.stop = tuple(stop for stop in options.stop if stop != name)
     if checkpoint.spec.architecture == "encoder-decoder":
         options.start = start_token(checkpoint)
     words = stated.get("bad_words_ids", [])

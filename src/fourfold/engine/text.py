@@ -85,7 +85,10 @@ class Transcript:
         self.stopped = False
 
     def add(self, token: int, marks: Mapping[int, str] = _NO_MARKS) -> str:
-        """Special tokens are left out, except that `marks` are written by their names."""
+        """Special tokens are left out, except that `marks` are written by their names. A name can be a stop string."""
+        if token in self._speller.special and self._speller.token(token) in self._stops:
+            text, self.stopped = self.close(), True
+            return text
         if token in marks and token in self._speller.special:
             return self._mark(marks[token])
         if self.stopped or token in self._speller.special or self._speller.tokenizer.backend.id_to_token(token) is None:
