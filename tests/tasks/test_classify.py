@@ -133,6 +133,15 @@ def test_rerank_matches_a_cross_encoder(tiny, load):
     assert load(folder).rerank("How long do bees live?", TEXT, top_k=2) == found[:2]
 
 
+def test_a_cross_encoders_default_prompt_goes_before_the_first_text(tiny, load, tmp_path):
+    plain = str(tiny("bert", "classes", num_labels=1))
+    theirs = CrossEncoder(plain, device="cpu", prompts={"ask": "the question: "}, default_prompt_name="ask")
+    theirs.save_pretrained(str(tmp_path), create_model_card=False)
+    expected = pytest.approx(float(theirs.predict(("tea", TEXT[0]))), abs=1e-5)
+    assert load(tmp_path).rerank("tea", [TEXT[0]])[0].score == expected
+    assert load(tmp_path).classify(("tea", TEXT[0]))[0].score == expected
+
+
 def test_rerank_with_two_classes_gives_the_seconds_probability(tiny, load, oracle):
     tokenizer, model = oracle("bert", "classes", num_labels=2)
     expected = torch.softmax(model(**tokenizer("tea", TEXT[0], return_tensors="pt")).logits[0], 0)[1]

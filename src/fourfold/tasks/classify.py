@@ -31,7 +31,8 @@ def classify(reader: Reader, texts: list[str | Pair], multi_label: bool | None =
         activate = np.asarray
     elif multi_label or reader.width == 1:
         activate = sigmoid
-    encoded = reader.encode([part for text in texts for part in ((text,) if isinstance(text, str) else text)])
+    items = [(text,) if isinstance(text, str) else (_prompted(reader, text[0]), text[1]) for text in texts]
+    encoded = reader.encode([part for item in items for part in item])
 
     def prepare(text: str | Pair) -> Windows:
         ids = next(encoded)
@@ -81,7 +82,7 @@ def rerank(reader: Reader, query: str, documents: list[str]) -> list[Ranked]:
             "rather than relevance. Use a cross-encoder, such as cross-encoder/ms-marco-MiniLM-L6-v2, "
             "or classify (query, document) pairs."
         )
-    query_ids = next(reader.encode([query]))
+    query_ids = next(reader.encode([_prompted(reader, query)]))
     logits = np.empty(len(documents))
     results = reader.run(reader.encode(documents), lambda ids: _pair_windows(reader, query_ids, ids, overlapping))
     for index, (outputs, _) in enumerate(results):
@@ -98,6 +99,11 @@ def scores_relevance(checkpoint: Checkpoint) -> bool:
 
 def rerank_scale(checkpoint: Checkpoint) -> Literal["logit", "probability"]:
     return "logit" if checkpoint.score_activation == "identity" else "probability"
+
+
+def _prompted(reader: Reader, first: str) -> str:
+    """A cross-encoder's default prompt goes before the first text of a pair."""
+    return (reader.checkpoint.pipeline.default_prompt or "") + first
 
 
 def _pair(reader: Reader, first: list[int], second: list[int]) -> Input:
