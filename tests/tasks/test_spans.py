@@ -1,5 +1,7 @@
 """`tag` and `answer`, and the windows and words under them."""
 
+import unicodedata
+from copy import deepcopy
 from itertools import pairwise
 
 import pytest
@@ -8,6 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_equal
 from tiny import CONTEXT, TEXT
+from tokenizers import normalizers
 from transformers import pipeline
 
 import fourfold
@@ -67,6 +70,18 @@ def test_tokenizing_a_long_text_in_stretches_changes_nothing(tiny, load, monkeyp
     monkeypatch.setattr("fourfold.tasks.reader.STRETCH", 11)
     assert_equal(vars(split_words(model.checkpoint.tokenizer, text)), vars(words))
     assert_equal(model.embed(["Tea", text, "cat"]), vectors)
+
+
+def test_a_normaliser_that_drops_or_joins_characters_moves_no_word(tiny):
+    def found(tokenizer, text):
+        words = split_words(tokenizer, text)
+        return [text[start:end] for start, end in zip(words.starts, words.ends, strict=True)]
+
+    sentencepiece = open_checkpoint("google-t5/t5-small").tokenizer
+    assert found(sentencepiece, "\x1b\x01Angela Merkel of Ber\xadlin") == ["Angela", "Merkel", "of", "Ber\xadlin"]
+    composing, seoul = deepcopy(open_checkpoint(tiny("roberta")).tokenizer), unicodedata.normalize("NFD", "서울")
+    composing.backend.normalizer = normalizers.NFC()
+    assert found(composing, f"{seoul} Bonn") == [seoul, "Bonn"]
 
 
 def test_text_without_spaces_is_not_one_word(tiny):

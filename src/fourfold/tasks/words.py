@@ -21,6 +21,9 @@ _UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U000323af]"
 )
 _JOINER = "\u200d"
+# What belongs to the character before it, as Unicode's marks do: that joiner, a soft hyphen, a skin tone, and the later
+# letters of a Korean syllable that is stored in parts.
+_ATTACHED = re.compile(f"[{_JOINER}\u00ad\U0001f3fb-\U0001f3ff\u1160-\u11ff]")
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,25 @@ class Words:
 def split_words(tokenizer: Tokenizer, text: str) -> Words:
     ids: list[int] = []
     tables = []
-    for offset, part in stretches(text):
+    skipped = _dropped_start(tokenizer, text)
+    for start, part in stretches(text[skipped:]):
+        offset = skipped + start
         encoding = tokenizer.backend.encode(part, add_special_tokens=False)
         tables.append(
             np.array(_words(tokenizer, encoding, part), np.intp).reshape(-1, 3) + np.array([len(ids), offset, offset])
         )
         ids += encoding.ids
     return Words(ids, *np.concatenate(tables).T)
+
+
+def _dropped_start(tokenizer: Tokenizer, text: str) -> int:
+    """How many control characters the normaliser drops from the start. SentencePiece's then shifts every offset."""
+    normalizer, count = tokenizer.backend.normalizer, 0
+    while normalizer is not None and count < len(text) and unicodedata.category(text[count]) == "Cc":
+        if normalizer.normalize_str(f"a{text[count]}a") != normalizer.normalize_str("aa"):
+            break
+        count += 1
+    return count
 
 
 def _words(tokenizer: Tokenizer, encoding: Encoding, text: str) -> list[list[int]]:
@@ -89,8 +104,7 @@ def _joins(mark: str, following: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def _kind(character: str) -> Literal["letter", "unspaced", "mark", "other"]:
-    is_skin_tone = "\U0001f3fb" <= character <= "\U0001f3ff"
-    if unicodedata.category(character)[0] == "M" or character == _JOINER or is_skin_tone:
+    if unicodedata.category(character)[0] == "M" or _ATTACHED.match(character):
         return "mark"
     if _UNSPACED.match(character):
         return "unspaced"
