@@ -109,6 +109,7 @@ def test_an_unknown_name(fake):
 def test_only_the_files_that_are_read_are_chosen():
     wanted = ["config.json", "tokenizer.json", "modules.json", "1_Pooling/config.json", "2_Dense/pytorch_model.bin"]
     wanted += ["model.safetensors.index.json", "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+    wanted += ["additional_chat_templates/tool_use.jinja"]
     others = ["README.md", "vocab.txt", "tf_model.h5", "consolidated.safetensors", "modeling.py", "onnx/config.json"]
     others += ["pytorch_model.bin.index.json", "pytorch_model-00001-of-00002.bin", "checkpoint-500/model.safetensors"]
     assert hub.whole(wanted + others) == sorted(wanted)

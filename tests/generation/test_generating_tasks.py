@@ -1,3 +1,4 @@
+import json
 import random
 import shutil
 from dataclasses import replace
@@ -9,6 +10,7 @@ import transformers
 from engines import engine_of, theirs, watch
 from tiny import CONTEXT, TEXT
 
+from fourfold.engine import Generation
 from fourfold.errors import CheckpointError, InputError, TaskError
 from fourfold.families import open_checkpoint
 from fourfold.tasks.abilities import require
@@ -58,6 +60,20 @@ def test_templates_render_as_in_transformers(tiny):
         messages, chat_template=template, add_generation_prompt=True, return_dict=False, **variables
     )
     assert chat_prompt(with_template(tiny, template), messages, variables) == expected
+
+
+@pytest.mark.parametrize("in_files", [True, False])
+def test_tools_choose_the_template_that_is_named_for_them(tiny, tmp_path, in_files):
+    shutil.copytree(tiny("llama"), tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.jinja"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    tokenizer.chat_template = {
+        "default": "\n{{ messages[0].content }}\n  ",
+        "tool_use": "  {% macro show(tool) %}{{ tool.name }}{% endmacro %}\n{{ show(tools[0]) }}\n\n",
+    }
+    tokenizer.save_pretrained(tmp_path, save_jinja_files=in_files)
+    for variables in ({}, {"tools": [{"name": "weather"}]}):
+        expected = tokenizer.apply_chat_template(HELLO, return_dict=False, **variables)
+        assert chat_prompt(open_checkpoint(tmp_path), HELLO, variables) == expected
 
 
 @pytest.mark.parametrize("template", ["{{ messages.__class__.__mro__ }}", "{{ messages.append(1) }}", "{% if %}"])
@@ -230,6 +246,33 @@ def test_a_marian_model_translates_its_own_pair(tiny):
     assert translate(engine, ["The cat"], source="en", target="French", max_tokens=5) == expected
     with pytest.raises(TaskError, match="cannot translate to de: it was trained on en to fr"):
         translate(engine, ["The cat"], target="de")
+
+
+def test_a_marian_model_may_state_its_languages_in_three_letters(tiny, tmp_path):
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"source_lang": "zho", "target_lang": "eng"}))
+    engine = engine_of(tiny("marian"), folder=tmp_path)
+    expected = generate(engine, ["The cat"], max_tokens=3)
+    for source, target in [("zh", "English"), ("zho", "eng"), ("yue", None)]:
+        assert translate(engine, ["The cat"], source=source, target=target, max_tokens=3) == expected
+    for source, target in [("zh", "fr"), ("en", "zh"), ("ja", None), (None, "deu")]:
+        with pytest.raises(TaskError, match="it was trained on zho to eng"):
+            translate(engine, ["The cat"], source=source, target=target)
+
+
+@pytest.mark.parametrize(
+    ("written", "context", "expected"),
+    [
+        ("no", "It is not at noon.", ("no", None, None)),
+        ("3", "In 2023, 3.5 or 1,3 became 3.", ("3", 27, 28)),
+        ("the island", "To the\r\nisland", ("the\r\nisland", 3, 14)),
+        ("Tea", "喝Tea了", ("Tea", 1, 4)),
+    ],
+)
+def test_a_written_answer_is_placed_only_at_whole_words(tiny, monkeypatch, written, context, expected):
+    engine = engine_of(tiny("t5"))
+    monkeypatch.setattr(engine, "generate", lambda *_, **__: [[Generation(written, [], "stop", 0, 0, [])]])
+    ((span,),) = answer_freely(engine, ["What?"], [context])
+    assert (span.text, span.start, span.end) == expected
 
 
 def test_an_instruction_tuned_t5_is_told_any_pair_that_it_can_spell(tiny):

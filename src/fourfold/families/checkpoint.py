@@ -185,7 +185,7 @@ def _settings(folder: Path, modules: list[sentence.Module]) -> dict[Path, str]:
 def _open_tokenizer(folder: Path, content: dict[Path, str], vocabulary: int) -> Tokenizer | None:
     if not (sources := files.present(folder, files.VOCABULARIES)):  # AutoTokenizer would invent an empty one
         return None
-    content = content | digests([folder / "config.json"])
+    content = content | digests(files.present(folder, ("config.json", files.TOOL_TEMPLATE)))
 
     def convert(file: BinaryIO) -> None:
         from fourfold.families.tokenizer_conversion import convert

@@ -32,6 +32,7 @@ TOKENIZER = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json"),
 )
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 _MOST_JSON_BYTES = 2**27  # several times the index of the largest checkpoint
 _LFS_POINTER = b"version https://git-lfs"

@@ -26,7 +26,7 @@ def settings_only(listing: list[str]) -> list[str]:
 
 def whole(listing: list[str]) -> list[str]:
     """The files of a repository that loading reads: the weights in one format, and no exports or other frameworks."""
-    chosen = settings_only(listing)
+    chosen = settings_only(listing) + [name for name in listing if name == files.TOOL_TEMPLATE]
     paths = [PurePosixPath(name) for name in listing if _in_model(name)]
     for folder in {path.parent for path in paths}:
         here = {path.name for path in paths if path.parent == folder}

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,9 @@ def convert(paths: list[Path]) -> bytes:
             if path.suffix == ".json":
                 files.read_json(path)
             files.read_start(path)
-            Path(copies, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            copy = Path(copies, path.relative_to(folder))
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
         try:
             settings, backend = _load(copies)
         except Exception as error:  # the `tokenizers` library raises plain Exception
@@ -47,10 +50,9 @@ def _load(folder: str) -> tuple[dict[str, Any], Any]:
         loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True, **config)
     if len(loaded) <= len(loaded.all_special_tokens):
         raise ValueError(f"none of its files is the vocabulary of a {type(loaded).__name__}")
-    template = loaded.chat_template
     settings: dict[str, Any] = {
         "special_tokens": {name: str(t) for name, t in loaded.special_tokens_map.items() if not isinstance(t, list)},
-        "chat_template": template.get("default") if isinstance(template, dict) else template,
+        "chat_template": _one_template(loaded.chat_template),
         "uses_segments": "token_type_ids" in loaded.model_input_names,
         "max_length": int(loaded.model_max_length) if 0 < loaded.model_max_length < _NO_LIMIT else None,
         "cleans_spaces": bool(loaded.clean_up_tokenization_spaces),
@@ -69,3 +71,14 @@ def _load(folder: str) -> tuple[dict[str, Any], Any]:
         raise ValueError(f"its vocabulary lacks {backend.model.unk_token}, which stands for any unknown word")
     settings["cleans_spaces"] &= kind != "BPE"  # whose spaces are the text's own
     return settings, backend
+
+
+def _one_template(templates: str | dict[str, str] | None) -> str | None:
+    """Of several named templates, transformers uses "tool_use" when it is given tools, and otherwise "default"."""
+    if not isinstance(templates, dict):
+        return templates
+    if not templates.keys() >= {"tool_use", "default"}:
+        return templates.get("default")
+    # Jinja drops a template's last newline, and the first one after a tag. "+" keeps the spaces before a tag.
+    with_tools, without = (re.sub(r"\r?\n\Z", "", templates[name]) for name in ("tool_use", "default"))
+    return "{% if tools is defined and tools is not none %}\n" + with_tools + "{%+ else %}\n" + without + "{%+ endif %}"

@@ -1,6 +1,7 @@
 """Answers that an encoder-decoder writes in its own words."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from fourfold.tasks.abilities import require
 from fourfold.tasks.answer import LABEL
 from fourfold.tasks.documents import Instruction, generate_pieces, input_limit
 from fourfold.tasks.findings import Span
+
+_INSIDE_NUMBER = re.compile(r"(?<=\d)[.,]?\d|(?<=\d[.,])\d")
 
 
 def answer_freely(
@@ -49,9 +52,10 @@ def _ranked(pieces: list[str], answers: list[list[Generation]]) -> list[Span]:
         for result in results:
             if text := result.text.strip():
                 probability = math.exp(sum(entry.logprob for entry in result.logprobs or ()))
-                found = offset + piece.find(text)
-                start, end = (found, found + len(text)) if found >= offset else (None, None)
-                spans.append(Span(text, start, end, LABEL, probability))
+                if found := _quoted(text, piece):
+                    spans.append(Span(found[0], offset + found.start(), offset + found.end(), LABEL, probability))
+                else:
+                    spans.append(Span(text, None, None, LABEL, probability))
         offset += len(piece)
     # A piece that lacks the answer can be sure of "unanswerable", so among pieces, quoted answers come first.
     spans.sort(key=lambda span: (len(pieces) > 1 and span.start is None, -span.score))
@@ -59,3 +63,15 @@ def _ranked(pieces: list[str], answers: list[list[Generation]]) -> list[Span]:
     for span in spans:
         distinct.setdefault(span.text, span)
     return list(distinct.values())
+
+
+def _quoted(answer: str, piece: str) -> re.Match[str] | None:
+    """The first place that has the answer's words, with any white space between. "no" is not in "noon"."""
+    matches = re.finditer(r"\s+".join(map(re.escape, answer.split())), piece)
+    return next((match for match in matches if not any(_is_inside_word(piece, edge) for edge in match.span())), None)
+
+
+def _is_inside_word(text: str, place: int) -> bool:
+    """Or inside a number. Scripts with no upper case often have no spaces either, or join particles to their words."""
+    around = text[place - 1 : place + 1] if 0 < place < len(text) else " "
+    return all(letter.islower() or letter.isupper() for letter in around) or bool(_INSIDE_NUMBER.match(text, place))

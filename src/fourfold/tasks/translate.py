@@ -15,7 +15,7 @@ from fourfold.tasks.abilities import require, tokenizer_of
 from fourfold.tasks.chat import REPLY_TOKENS
 from fourfold.tasks.documents import Instruction, cut, input_limit, rewrite
 from fourfold.tasks.generate import shaped
-from fourfold.tasks.languages import LETTERS, NAMES, code_of, name_of
+from fourfold.tasks.languages import LETTERS, NAMES, code_of, conflicts, name_of
 
 # An encoder-decoder gets a sentence at a time: given three at once, t5-small leaves one out about half the time.
 # An instruction-tuned decoder is better with whole paragraphs. These are the longest pieces for each.
@@ -90,7 +90,7 @@ def _marian_prefix(checkpoint: Checkpoint, source: str | None, target: str | Non
     """Such a model has its languages built in. If it writes several, a token such as >>fr<< chooses."""
     stated = _stated_languages(checkpoint.folder)
     for asked, own in zip((source, target), stated, strict=True):
-        if asked and own in NAMES and asked != own:
+        if asked and own and conflicts(asked, own):
             raise _cannot(checkpoint, source, target, f"it was trained on {stated[0]} to {stated[1]}")
     if checkpoint.family != "marian" or stated[1] in NAMES:
         return ""
