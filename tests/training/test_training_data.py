@@ -69,6 +69,57 @@ def test_a_template_that_rewrites_earlier_turns_gives_an_example_for_each(tiny, 
     assert text_of(job, job.training.examples[1].tokens) == "T<s>a</s><s>b</s><s>c</s><s>so|d"
 
 
+def test_a_turn_that_ends_with_no_stop_token_is_given_one(tiny, tmp_path):
+    """As with Qwen's base models, whose template closes a turn with a token that does not end generation."""
+    template = "{% for m in messages %}<s>{{ m.content }}<unk>{% endfor %}{{ '<s>' * add_generation_prompt }}"
+    source = with_template(tiny("llama"), tmp_path / "a", template)
+    job = job_for("next-token", [{"messages": turns("Tea?", "Ready.")}], source=source)
+    assert text_of(job, job.training.examples[0].targets) == "Ready.<unk></s>"
+
+
+def test_no_token_joins_a_prompt_to_its_answer(tiny, tmp_path):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    source = with_template(tiny("llama"), tmp_path / "a", template + "{{ 'assistant: ' * add_generation_prompt }}")
+    messages = turns("Tea?", "the cat", "Cat?", "the wall")
+    job = job_for("next-token", [{"messages": messages}], source=source)
+    assert [text_of(job, example.targets) for example in job.training.examples] == ["the cat</s>", "the wall</s>"]
+    for example, turn in zip(job.training.examples, (1, 3), strict=True):
+        assert example.tokens[: example.scored[0] + 1].tolist() == chat_prompt(job.student.checkpoint, messages[:turn])
+
+
+def test_a_completion_gains_no_space_from_sentencepiece(tiny):
+    options = {"architecture": "decoder", "width": 64, "layers": 2, "tokenizer": tiny("t5")}
+    job = job_for("next-token", [{"prompt": "The cat sleep", "completion": "s on the wall"}], **options)
+    assert (
+        job.student.checkpoint.tokenizer.decode(job.training.examples[0].tokens.tolist())
+        == "The cat sleeps on the wall"
+    )
+
+
+def test_a_reply_in_its_own_column_is_learnt(tiny):
+    row = {"messages": turns("Tea?", "Ready.", "Cat?"), "response": "Asleep."}
+    job = job_for("next-token", [row], source=tiny("llama"))
+    assert text_of(job, job.training.examples[-1].targets).endswith("Asleep.</s>")
+
+
+@pytest.mark.parametrize("arguments", ["(c.function.arguments | tojson)", "c.function.arguments"])
+def test_tools_and_calls_are_read_as_openai_writes_them(tiny, tmp_path, arguments):
+    template = (
+        "{{ tools | map(attribute='name') | join }}{% for m in messages %}<s>{{ m.content or '' }}"
+        "{% if 'tool_calls' in m %}{% for c in m.tool_calls %}{{ c.function.name + ARGUMENTS }}{% endfor %}{% endif %}"
+        "</s>{% endfor %}{{ '<s>' * add_generation_prompt }}"
+    )
+    call = {"type": "function", "function": {"name": "brew", "arguments": '{"cups": 2}'}}
+    messages = [{"role": "user", "content": "Tea?", "tool_calls": None}, {"role": "assistant", "tool_calls": [call]}]
+    row = {"messages": messages, "input": "Tea?", "tools": '[{"name": "brew"}]'}
+    source = with_template(tiny("llama"), tmp_path / "a", template.replace("ARGUMENTS", arguments))
+    job = job_for("next-token", [row], source=source)
+    assert text_of(job, job.training.examples[0].tokens) == 'brew<s>Tea?</s><s>brew{"cups": 2}'
+    for lost in (row, {"messages": messages}, {"messages": turns("Tea?", "No."), "tools": row["tools"]}):
+        with pytest.raises(fourfold.Error, match="template would leave out"):
+            job_for("next-token", [lost], source=tiny("llama"))
+
+
 def test_a_context_that_the_first_row_lacks_is_still_read(tiny):
     data = [{"prompt": "a", "completion": "b"}, {"prompt": "c", "context": "the cat", "completion": "d"}]
     job = job_for("next-token", data, source=tiny("gpt2"))

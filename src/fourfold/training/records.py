@@ -27,7 +27,7 @@ _ANSWER = ("completion", "response", "output", "answer", "target")
 # By objective: the usual names of the input, of a second text that goes with it, and of the target.
 _NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "mlm": (_TEXT, (), ()),
-    "next-token": (("messages", *_PROMPT, *_TEXT, "source"), ("context", "input", "tools"), _ANSWER),
+    "next-token": (("messages", *_PROMPT, *_TEXT, "source"), ("context", "input"), _ANSWER),
     "seq2seq": ((*_PROMPT, *_TEXT, "article", "source"), ("context", "input"), (*_ANSWER, "summary", "summaries")),
     "classify": (
         (*_TEXT, "sentence1", "text1", "question1", "premise", "query", "question"),
@@ -111,6 +111,9 @@ def read_table(data: Data, objective: str, options: Options, name: str = "data")
             raise InputError(f"{row.place}: {row.problem}")
         if not records or not row.columns.keys() <= columns.keys():
             columns |= dict.fromkeys(row.columns)
+            first = row.columns.get(chosen[0] or find_column(names[0], row.columns) or "")
+            if objective == "next-token" and isinstance(first, list) and not options.pair_column:
+                names[1] = ("tools",)  # a conversation has no place for a context
             chosen = _choose(replace(row, columns=columns), names, asked, chosen)
         for column in (chosen[0], chosen[2]):
             if column is not None and column not in row.columns:

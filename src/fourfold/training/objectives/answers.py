@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
+from itertools import takewhile
+from operator import eq
 
 from fourfold.engine.options import start_token
 from fourfold.errors import InputError
+from fourfold.families.tokenizer import Tokenizer
 from fourfold.tasks.arguments import describe
-from fourfold.tasks.chat import chat_text
+from fourfold.tasks.score import encode_both
 from fourfold.training.examples import Dataset, Example, ids
+from fourfold.training.objectives.conversations import Conversation, read_conversation
 from fourfold.training.objectives.preparer import Preparer, following
 from fourfold.training.records import Table
 
@@ -23,7 +23,6 @@ CHAT_TEMPLATE = (
     "{{ eos_token if message['role'] == 'assistant' else '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '### assistant\\n' }}{% endif %}"
 )
-_ROLES = ("system", "user", "assistant", "tool")
 
 
 def answers(table: Table, preparer: Preparer) -> Dataset:
@@ -32,54 +31,45 @@ def answers(table: Table, preparer: Preparer) -> Dataset:
     for record in table.records:
         with record.blamed():
             if table.has_chats:
-                messages = record.input
-                if table.has_prompts and table.has_targets and isinstance(messages, list):  # the reply is kept apart
-                    reply = record.target
-                    messages = messages + (
-                        reply if isinstance(reply, list) else [{"role": "assistant", "content": reply}]
-                    )
-                examples += _conversation(messages, preparer, record.pair if isinstance(record.pair, list) else None)
+                examples += _turns(read_conversation(record, table, preparer.checkpoint), preparer)
             elif preparer.tokenizer.chat_template:
                 turns = {"user": record.prompt(), "assistant": record.text("target")}
-                examples += _conversation([{"role": role, "content": text} for role, text in turns.items()], preparer)
+                messages = [{"role": role, "content": text} for role, text in turns.items()]
+                examples += _turns(Conversation(preparer.checkpoint, messages), preparer)
             else:
                 prompt = preparer.tokenizer.encode(record.prompt())
-                tokens = [*prompt, *preparer.tokenizer.encode(record.text("target"), False), preparer.end]
+                _, answer = encode_both(preparer.checkpoint, record.text("target"), record.prompt())
+                tokens = [*prompt, *answer, preparer.end]
                 examples += _answered(tokens, list(range(len(prompt), len(tokens))), preparer)
     return Dataset(examples)
 
 
-def _conversation(messages: Any, preparer: Preparer, tools: Any = None) -> Iterator[Example]:
-    """One example, unless the template rewrites earlier turns: each answer must follow just the prompt it will get."""
-
-    def rendered(turns: int, prompting: bool) -> str:
-        return chat_text(preparer.checkpoint, messages[:turns], {"add_generation_prompt": prompting, "tools": tools})
-
-    chat_text(preparer.checkpoint, messages, {"tools": tools})  # refuses what is not a conversation
-    for role in (message["role"] for message in messages):
-        if role not in _ROLES and (usual := role.strip().casefold()) in _ROLES:
-            raise InputError(f"The role {role!r} would not be taken for {usual!r}. Spell it that way.")
-    turns = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
-    if not turns:
-        raise InputError("The conversation has no reply from the assistant to learn. Add one, or remove the row.")
-    text = ""
-    spans: list[range] = []
-    for turn in turns:
-        prompt, answered = rendered(turn, True), rendered(turn + 1, False)
-        if not answered.startswith(text):
-            yield from _tokenized(text, spans, preparer)
-            spans = []
-        start = len(prompt if answered.startswith(prompt) else os.path.commonprefix([prompt, answered]))  # noqa: RUF071
-        text = answered.rstrip()  # what follows the token that ends a turn is never generated
-        spans.append(range(start, len(text)))
-    yield from _tokenized(text, spans, preparer)
+def _turns(conversation: Conversation, preparer: Preparer) -> Iterator[Example]:
+    """One example, unless a prompt changes what came before: each answer must follow just the prompt it will get."""
+    tokens: list[int] = []
+    learnt: list[int] = []
+    for prompt, answered in conversation.replies():
+        before, answer = _apart(prompt, answered, preparer.tokenizer)
+        if before[: len(tokens)] != tokens:
+            yield from _ended(tokens, learnt, preparer)
+            learnt = []
+        tokens = before + answer
+        learnt += range(len(before), len(tokens))
+    yield from _ended(tokens, learnt, preparer)
 
 
-def _tokenized(text: str, spans: list[range], preparer: Preparer) -> Iterator[Example]:
-    encoding = preparer.tokenizer.backend.encode(text, add_special_tokens=False)
-    tokens, (starts, stops) = encoding.ids, np.array(encoding.offsets).reshape(-1, 2).T
-    learnt = np.flatnonzero(np.any([(stops > span.start) & (starts < span.stop) for span in spans], axis=0)).tolist()
-    if not tokens or preparer.tokenizer.backend.decode(tokens[-1:]):  # no special token: the model would never stop
+def _apart(prompt: str, answered: str, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """The ids of a prompt, and of what its answer adds."""
+    before, both = tokenizer.encode_batch([prompt, answered], special_tokens=False)
+    if answered.startswith(prompt) and both[: len(before)] != before:  # a token straddles the two
+        return before, tokenizer.encode_rest(answered[len(prompt) :])
+    shared = sum(takewhile(bool, map(eq, before, both)))
+    return both[:shared], both[shared:]
+
+
+def _ended(tokens: list[int], learnt: list[int], preparer: Preparer) -> Iterator[Example]:
+    """A template may close a turn with no token that stops generation, as those of Qwen's base models do."""
+    if not tokens or tokens[-1] not in (preparer.end, *preparer.stops):
         tokens, learnt = [*tokens, preparer.end], [*learnt, len(tokens)]
     return _answered(tokens, learnt, preparer)
 

@@ -36,13 +36,17 @@ class Preparer:
         return None if token is None else self.tokenizer.backend.token_to_id(token)
 
     @cached_property
-    def end(self) -> int:
-        """The token that stops generation."""
+    def stops(self) -> list[int]:
+        """The tokens that stop generation."""
         stated = self.checkpoint.generation.get("eos_token_id")
-        stops = [token for token in (stated if isinstance(stated, list) else [stated]) if token is not None]
+        return [token for token in (stated if isinstance(stated, list) else [stated]) if token is not None]
+
+    @cached_property
+    def end(self) -> int:
+        """The one of those that a text is given."""
         own = self.special("eos")
-        if stops and own not in stops:
-            return stops[0]
+        if self.stops and own not in self.stops:
+            return self.stops[0]
         if own is None:
             raise TaskError(
                 f"{self.checkpoint.source} has no token to end a text with. Give its tokenizer an eos_token."
