@@ -10,8 +10,9 @@ import torch
 import transformers
 from lessons import DEVICES, rows, sentences
 from safetensors.torch import load_file
-from tiny import auto_class
+from tiny import CONTEXT, auto_class
 
+import fourfold
 from fourfold.families import open_checkpoint
 from fourfold.model import Transformer
 from fourfold.training.scratch import causal_encoder_decoder
@@ -183,6 +184,16 @@ def test_a_borrowed_tokenizer_is_fitted_to_the_architecture(tiny, train, lender,
     bos, eos = (ours.backend.token_to_id(ours.special_tokens[name]) for name in ("bos_token", "eos_token"))
     before, after = [bos] * (architecture != "encoder-decoder"), [eos] * (architecture != "decoder")
     assert ours.encode("Tea is ready") == before + theirs.encode("Tea is ready", False) + after
+
+
+def test_t5_is_trained_only_on_sources_that_it_will_be_given(tiny, train, load):
+    source = " ".join(sentences(12))
+    data, length = [{"source": source, "target": "Tea."}], len(open_checkpoint(tiny("t5")).tokenizer.encode(source))
+    with pytest.raises(fourfold.Error, match=f"{length} tokens, and the limit is {CONTEXT}"):
+        train("seq2seq", data, source=tiny("t5"))
+    trained = train("seq2seq", data, source=tiny("t5"), max_length=length, steps=1)
+    assert load(trained.folder).generate(source, max_tokens=1).prompt_tokens == length
+    assert json.loads((trained.folder / "config.json").read_text())["n_positions"] == length
 
 
 def test_the_folder_holds_the_model_the_history_and_a_plot(tiny, train):

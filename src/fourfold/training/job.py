@@ -116,7 +116,11 @@ def prepare(data: Data, validation: Data | bool | None, options: Options, worksp
     if head != "tokens":
         labels = labels_of(teacher) if teacher else find_labels(table, head, options.labels, checkpoint)
     student, models = Student(checkpoint, head, labels), [checkpoint, *filter(None, [teacher])]
-    preparer = Preparer(checkpoint, options, min(m.spec.context if head == "tokens" else m.input_limit for m in models))
+    # T5 can take more than its tasks give it. It is trained on more only on request, and then they give it more too.
+    whole = head == "tokens" and (architecture != "encoder-decoder" or options.max_length)
+    preparer = Preparer(checkpoint, options, min(m.spec.context if whole else m.input_limit for m in models))
+    if preparer.has_source and preparer.limit > checkpoint.input_limit:
+        student.read_up_to(preparer.limit, as_adapter=bool(options.lora) and student.takes_adapter)
     if teacher:
         choice.fit_to_teacher(preparer, teacher)
     build = choice.builder_for(objective, table, options, None if teacher else labels)

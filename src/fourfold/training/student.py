@@ -88,6 +88,16 @@ class Student:
             )
         return heads[self.head]
 
+    def read_up_to(self, tokens: int, as_adapter: bool) -> None:
+        """Have the saved model take sources as long as those that it learns from."""
+        if as_adapter:
+            limit = f"{self.checkpoint.input_limit:,}"
+            log.warning("An adapter keeps its base's limit, so this one will be given %s tokens at a time.", limit)
+        settings = files.read_first(self._folder, "tokenizer_config.json")
+        self._copies["tokenizer_config.json"] = as_json(settings | {"model_max_length": tokens})
+        if "t5" in self.checkpoint.family:  # for `inspect`, which reads only the config
+            self._raw["n_positions"] = tokens
+
     def _stored(self) -> Stored:
         return Stored(family_of(self.checkpoint.family), self._folder)
 
