@@ -1,6 +1,7 @@
 """What a run leaves: a model that this engine, transformers and PEFT all load, and that has learnt its data."""
 
 import json
+import shutil
 import xml.etree.ElementTree
 
 import numpy as np
@@ -194,6 +195,20 @@ def test_t5_is_trained_only_on_sources_that_it_will_be_given(tiny, train, load):
     trained = train("seq2seq", data, source=tiny("t5"), max_length=length, steps=1)
     assert load(trained.folder).generate(source, max_tokens=1).prompt_tokens == length
     assert json.loads((trained.folder / "config.json").read_text())["n_positions"] == length
+
+
+def test_a_template_for_tools_is_kept_and_a_replaced_models_is_not(tiny, train, tmp_path):
+    source = shutil.copytree(tiny("llama"), tmp_path / "source")
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates/tool_use.jinja").write_text("Use {{ tools[0].name }}.")
+    messages, tools = [{"role": "user", "content": "Tea?"}], [{"name": "brew"}]
+
+    def prompt(trained):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(trained.folder)
+        return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+
+    assert prompt(train("next-token", rows("next-token"), source=source)) == "Use brew."
+    assert "Tea?" in prompt(train("next-token", rows("next-token"), source, source=tiny("llama"), overwrite=True))
 
 
 def test_the_folder_holds_the_model_the_history_and_a_plot(tiny, train):

@@ -35,7 +35,7 @@ AFRESH = "Choose another folder, or pass --overwrite to replace it."
 _STAGE = ".fourfold-partial"
 # All that is ever written or that would change what the result means, in the order of removal.
 _OURS = (
-    *(STATE, *files.WEIGHTS, *files.ADAPTER_WEIGHTS, *files.SETTINGS, *files.TOKENIZER),
+    *(STATE, *files.WEIGHTS, *files.ADAPTER_WEIGHTS, *files.SETTINGS, *files.TOKENIZER, files.TOOL_TEMPLATE),
     *("adapter/adapter_model.safetensors", "adapter/adapter_config.json", PLOT, RECORD, CONVERSION),
 )
 

@@ -127,7 +127,7 @@ class Student:
     def model_files(self, weights: Mapping[str, Tensor]) -> Files:
         """The weights come last: a folder that has them is whole."""
         found = self._copies | {"config.json": as_json(self._raw)}
-        if self.checkpoint.tokenizer and self.checkpoint.tokenizer.chat_template and "chat_template.jinja" not in found:
+        if self.checkpoint.tokenizer and self.checkpoint.tokenizer.chat_template:  # as it ran, with any for tools
             found["chat_template.jinja"] = self.checkpoint.tokenizer.chat_template.encode()
         return found | {"model.safetensors": self.exporter.checkpoint(weights)}
 
