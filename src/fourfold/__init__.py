@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from fourfold.analysis.comparison import Comparison, compare
     from fourfold.analysis.cost import Inspection, inspect
     from fourfold.analysis.profiling import Profile, profile
-    from fourfold.api import Attention, Generation, Label, Model, Ranked, Score, Span, load
+    from fourfold.api import Generation, Label, Model, Ranked, Score, Span, load
     from fourfold.conversion import convert
+    from fourfold.tasks.attention import Attention
     from fourfold.training import train
 
 __version__ = "0.3.0"
@@ -40,7 +41,7 @@ __all__ = [
     "profile",
     "train",
 ]
-_HOMES = {"train": "training", "check": "analysis.check", "convert": "conversion"}
+_HOMES = {"train": "training", "check": "analysis.check", "convert": "conversion", "Attention": "tasks.attention"}
 _HOMES |= dict.fromkeys(("compare", "Comparison"), "analysis.comparison")
 _HOMES |= dict.fromkeys(("inspect", "Inspection"), "analysis.cost")
 _HOMES |= dict.fromkeys(("profile", "Profile"), "analysis.profiling")

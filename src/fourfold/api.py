@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,6 @@ from fourfold.tasks.adapters import Adapters
 from fourfold.tasks.answer import answer
 from fourfold.tasks.answer_freely import answer_freely
 from fourfold.tasks.arguments import Pair
-from fourfold.tasks.attention import Attention, attention
 from fourfold.tasks.chat import Messages, chat, stream_chat
 from fourfold.tasks.classify import HYPOTHESIS, classify, classify_zero_shot, rerank, rerank_scale
 from fourfold.tasks.embed import embed
@@ -35,7 +34,10 @@ from fourfold.tasks.tag import tag
 from fourfold.tasks.translate import translate
 from fourfold.tasks.windows import Frames
 
-__all__ = ["Attention", "Generation", "Label", "Model", "Ranked", "Score", "Span", "load"]
+if TYPE_CHECKING:
+    from fourfold.tasks.attention import Attention
+
+__all__ = ["Generation", "Label", "Model", "Ranked", "Score", "Span", "load"]
 
 T = TypeVar("T")
 Folder = str | os.PathLike[str]
@@ -421,6 +423,8 @@ class Model:
         as `max_tokens`, the model writes its own; an encoder-decoder always does. The weights are worked out in float32
         on the CPU, whatever the model was loaded as. The result shows in a notebook, and `save` writes it as a page.
         """
+        from fourfold.tasks.attention import attention  # with its pages, which a start need not import
+
         chosen, mode = self.adapters.choose(adapter), self.engine.cache.caching.replay
         return attention(
             self.checkpoint, lambda: self.engine, mode, text, target, layers, self.threads, chosen, options

@@ -46,6 +46,7 @@ class Guards:
         self.side, self._slacks, self._teams, self._records = side, [], {}, None
         for module in (pool, attention, program):
             monkeypatch.setattr(module, "allocate", self.allocate)
+        core.register_mechanisms()
         for op, lower in core.LOWERERS.items():
             monkeypatch.setitem(core.LOWERERS, op, _noting_scratch(lower))
         monkeypatch.setattr(deepseek, "LEAST_ROWS", _LEAST_ROWS)

@@ -22,7 +22,7 @@ from fourfold.backends.capture import capture
 from fourfold.backends.cpu import bundle, packing, target
 from fourfold.backends.cpu.backend import CpuBackend
 from fourfold.backends.cpu.bundling import write_bundle
-from fourfold.backends.cpu.lowering.core import LOWERERS
+from fourfold.backends.cpu.lowering.core import LOWERERS, register_mechanisms
 from fourfold.backends.joined import Joined
 from fourfold.families import read_spec
 from fourfold.model import Transformer, ops
@@ -32,6 +32,7 @@ OF_WEIGHTS_ALONE = {"bias_by_distance", "half_of_each", "ones"}  # which capture
 
 
 def test_every_op_has_kernels():
+    register_mechanisms()
     assert set(ops.OPS) - OF_WEIGHTS_ALONE == set(LOWERERS)
 
 
@@ -41,6 +42,7 @@ def test_no_family_falls_back_to_pytorch(family, tmp_path):
     config.architectures = [auto_class(family)._model_mapping._model_mapping[family]]
     config.save_pretrained(tmp_path)
     model = Transformer.unallocated(read_spec(tmp_path))
+    register_mechanisms()
     assert {step.op for program in model.spec.programs for step in capture(model, program)[0]} <= set(LOWERERS)
 
 

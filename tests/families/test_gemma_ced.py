@@ -14,7 +14,7 @@ from tiny_gemma import publish_gemma3n, save
 import fourfold
 from fourfold.analysis import check as checking
 from fourfold.backends.capture import capture
-from fourfold.backends.cpu.lowering.core import LOWERERS
+from fourfold.backends.cpu.lowering.core import LOWERERS, register_mechanisms
 from fourfold.errors import CheckpointError
 from fourfold.families import open_adapter, open_checkpoint, read_spec
 from fourfold.model import Transformer
@@ -70,6 +70,7 @@ def test_logits_equal_transformers(folder, name):
 @pytest.mark.parametrize("name", MODELS)
 def test_every_op_has_a_kernel(folder, name):
     plan, _ = capture(Transformer.pretrained(open_checkpoint(folder(name))), "tokens")
+    register_mechanisms()
     assert {step.op for step in plan} <= set(LOWERERS)
 
 

@@ -4,7 +4,6 @@ Every layer takes a weighted sum over a neighbourhood and feeds it forward. The 
 what a layer may see (`Visibility`) and in whose keys and values it reads (`Source.owner`).
 """
 
-from fourfold.spec import deepseek, gemma, latent
 from fourfold.spec.model import CacheRole, ModelSpec, Reach
 from fourfold.spec.parts import (
     CAUSAL,
@@ -67,9 +66,6 @@ __all__ = [
     "Source",
     "Stack",
     "Visibility",
-    "deepseek",
     "from_json",
-    "gemma",
-    "latent",
     "to_json",
 ]

@@ -1,9 +1,11 @@
 """Specs as JSON, which checkpoints and plans store."""
 
 from dataclasses import dataclass, fields
+from importlib import import_module
 from typing import Any
 
 _TYPES: dict[str, type] = {}
+_MECHANISMS = ("deepseek", "gemma", "latent")  # modules of parts that few models have, and that a start need not define
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,13 @@ def from_json(data: Any) -> Any:
     """The inverse of `to_json`. A field that the data lacks takes its default."""
     if isinstance(data, dict):
         items = {key: from_json(item) for key, item in data.items() if key != "type"}
-        return _TYPES[data["type"]](**items) if "type" in data else items
+        return _part_named(data["type"])(**items) if "type" in data else items
     if isinstance(data, list):
         return tuple(from_json(item) for item in data)
     return data
+
+
+def _part_named(name: str) -> type:
+    for module in () if name in _TYPES else _MECHANISMS:
+        import_module(f"fourfold.spec.{module}")
+    return _TYPES[name]

@@ -19,17 +19,17 @@ _STOP = "[.!?…؟।]" + "".join(rf"(?<!{ending}\.)" for ending in _GOES_ON)
 _STOP += rf"(?!(?<=\d\.) (?:{'|'.join(_AFTER_ORDINALS.split())})s?\b)"
 
 # A piece ends where one of these matches ends, so the white space stays with the piece before it.
-_PARAGRAPH = re.compile(r"\n[^\S\n]*\n\s*|\n[^\S\n]*(?=(?:[-*•]|\d\d?[.)]) )")  # or an item of a list
-_SENTENCE = re.compile(
+_PARAGRAPH = r"\n[^\S\n]*\n\s*|\n[^\S\n]*(?=(?:[-*•]|\d\d?[.)]) )"  # or an item of a list
+_SENTENCE = (
     # What follows may begin in lower case or with a digit only if the last word is too long for an abbreviation.
     rf"{_STOP}(?:(?<=[^\W\d_]{{4}}[.?])\s+|[{_CLOSERS}]*\s++(?![a-z\d]))|[。！？]+[{_CLOSERS}」』]*\s*"
 )
-_BOUNDARIES = (_PARAGRAPH, _SENTENCE, re.compile(r"\n\s*"), re.compile(r"[,;:]\s+|[，；、]"), re.compile(r"\s+"))
+_BOUNDARIES = (_PARAGRAPH, _SENTENCE, r"\n\s*", r"[,;:]\s+|[，；、]", r"\s+")
 _SENTENCE_LEVEL = 2  # how many of those lie between sentences, not within one
 
 
 def has_several_sentences(text: str) -> bool:
-    return any((match := boundary.search(text)) and match.end() < len(text) for boundary in (_SENTENCE, _PARAGRAPH))
+    return any((match := re.search(boundary, text)) and match.end() < len(text) for boundary in (_SENTENCE, _PARAGRAPH))
 
 
 def split(text: str, measure: Measure, limit: int, by_sentence: bool = False) -> list[str]:
@@ -41,7 +41,7 @@ def _split(text: str, size: int, measure: Measure, limit: int, level: int, apart
     if (size <= limit and level >= apart) or len(text) == 1:
         return [text]
     if level < len(_BOUNDARIES):
-        ends = [match.end() for match in _BOUNDARIES[level].finditer(text) if match.end() < len(text)]
+        ends = [match.end() for match in re.finditer(_BOUNDARIES[level], text) if match.end() < len(text)]
     else:
         ends = [len(text) // 2]
     if not ends:

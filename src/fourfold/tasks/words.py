@@ -17,7 +17,7 @@ from fourfold.families.tokenizer import Tokenizer
 from fourfold.tasks.windows import stretches
 
 # Scripts written without spaces: Thai, Lao, Myanmar, Khmer, kana and Han. Each of their tokens counts as a word.
-_UNSPACED = re.compile(
+_UNSPACED = (
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U000323af]"
 )
 _JOINER = "\u200d"
@@ -106,6 +106,6 @@ def _joins(mark: str, following: str) -> bool:
 def _kind(character: str) -> Literal["letter", "unspaced", "mark", "other"]:
     if unicodedata.category(character)[0] == "M" or _ATTACHED.match(character):
         return "mark"
-    if _UNSPACED.match(character):
+    if re.match(_UNSPACED, character):
         return "unspaced"
     return "letter" if character.isalnum() else "other"

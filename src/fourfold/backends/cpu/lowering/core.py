@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib import import_module
 from itertools import count
 from typing import Any
 
@@ -30,6 +31,12 @@ def lowers(op: str) -> Callable[[Lowerer], Lowerer]:
         return function
 
     return register
+
+
+def register_mechanisms() -> None:
+    """Add the ops that few models have. Importing their kernels would slow every other model's start."""
+    for module in ("deepseek", "gemma", "latent", "stored"):
+        import_module(f"{__package__}.{module}")
 
 
 @dataclass(frozen=True)
@@ -80,6 +87,8 @@ class Lowering:
         self.tables: list[Value] = []
         self.made: dict[Any, Any] = {}  # values that several steps can share
         self._temporaries = count(-1, -1)
+        if not all(step.op in LOWERERS for step in plan):
+            register_mechanisms()
         for step in plan:
             LOWERERS.get(step.op, Lowering._fall_back)(self, step)
             self.steps += [step] * (len(self.calls) - len(self.steps))
