@@ -72,7 +72,7 @@ def _speed_line(row: Row) -> list[str]:
 
 
 def _speed_section(precision: str, rows: list[Row]) -> str:
-    header = ["Case", "Unit", "transformers", "Fastest peer", "Peer", "fourfold", "Ratio", "Target"]
+    header = ["Case", "Unit", "transformers", "Fastest peer", "Its result", "fourfold", "Ratio", "Target"]
     header += ["Peer's accuracy", "fourfold's accuracy"]
     section = f"## {HEADINGS[precision]}\n\n{_table(header, [_speed_line(row) for row in rows])}"
     compared = sum(row.ratio is not None for row in rows)
@@ -97,7 +97,7 @@ def _start_line(row: Row) -> list[str]:
 
 
 def _start_section(rows: list[Row]) -> str:
-    header = ["Case", "transformers", "Fastest peer", "Peer", "fourfold int8", "Of transformers' time", "Target"]
+    header = ["Case", "transformers", "Fastest peer", "Its result", "fourfold int8", "Of transformers' time", "Target"]
     return f"## Process start to first result, and peak memory\n\n{_table(header, [_start_line(row) for row in rows])}"
 
 

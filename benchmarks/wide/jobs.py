@@ -59,6 +59,7 @@ def _writing(tokens: int, **options: Any) -> dict[str, Any]:
 
 
 _SAMPLED = _writing(32, temperature=0.8, top_p=0.9, repetition_penalty=1.1, seed=1)
+_RANDOM_DECODERS = ("qwen2", "qwen3", "gemma3_text", "gemma4_text")
 _TO_GERMAN = {"source": "en", "target": "de"}
 
 JOBS = [
@@ -82,7 +83,7 @@ JOBS = [
     Job("generate", SMOLLM, sentences(4), "4 prompts, sampled", _SAMPLED),
     Job("generate", SMOLLM, sentences(1), "a prompt, 4 beams", _writing(16, beams=4)),
     Job("generate", FLAN, sentences(4), "4 prompts", _writing(32)),
-    *(Job("generate", name, document(150), "150 words", _writing(32)) for name in ("qwen2", "qwen3", "gemma3_text")),
+    *(Job("generate", name, document(150), "150 words", _writing(32)) for name in _RANDOM_DECODERS),
     Job("generate", "marian", sentences(4), "4 prompts, 4 beams", _writing(32, beams=4)),
     Job("chat", SMOLLM, document(150), "150 words", _writing(32)),
     Job("translate", T5, sentences(4), "4 sentences", _TO_GERMAN | {"beams": 4, "max_tokens": 128}),
