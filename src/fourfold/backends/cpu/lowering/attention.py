@@ -94,7 +94,7 @@ def _read(
     size = max(TILE_ROWS, _GROUP_ROWS // sharing // 2 * 2)
     pooled = cache.role == Role.SOURCE and not table and visibility == FULL
     groups, most = lowering.groups(cache.role, given["rows"], size, pooled)
-    lowering.scratch_bytes = max(lowering.scratch_bytes, attention.scratch_bytes(head, size * sharing))
+    lowering.need_scratch(attention.scratch_bytes(head, size * sharing))
     piece_bytes = attention.SPLIT_CAPACITY * cache.heads * sharing * State.row_bytes(head)
     if piece_bytes not in lowering.constants:
         lowering.constants[piece_bytes] = allocate(piece_bytes)

@@ -18,7 +18,7 @@ def _linear(lowering: Lowering, step: Step) -> None:
     factors = lowering.bundle.arrays.get(array_name(step, "weight", "balance"))
     balance = factors.address if factors else 0
     rows, norm = lowering.rows(out.rows), lowering.norm(step, "norm_weight", "norm_bias")
-    lowering.scratch_bytes = max(lowering.scratch_bytes, 8 * padded)
+    lowering.need_scratch(8 * padded)
     lowering.call(inputs.prepare, rows, x.width, x, *norm, balance, prepared, precision=precision)
     arguments = rows, prepared, strips.address, padded // dot.depth, out.width, given.get("addend"), out
     options = {"precision": precision, "activation": given.get("activation"), "gated": given.get("gated", False)}
